@@ -1,0 +1,79 @@
+//! The `ebbflow` command, as a function that other fronts can call.
+#![forbid(unsafe_code)]
+
+mod devices;
+mod replay;
+
+use clap::{Parser, Subcommand};
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+/// A GPU and host memory pool that does not fragment.
+#[derive(Parser)]
+#[command(name = "ebbflow", bin_name = "ebbflow", version, after_help = EXIT_CODES)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+const EXIT_CODES: &str = "Exit status: 0 done, 1 out of memory, 2 bad input, 3 a driver failure or a failed check.";
+
+#[derive(Subcommand)]
+enum Command {
+    /// List the devices that ebbflow can use
+    Devices,
+    /// Run recorded allocations against the pool and report the memory it held
+    Replay(replay::Options),
+}
+
+/// Why the command failed: its exit status, and what to say.
+struct Failure(u8, String);
+
+const OUT_OF_MEMORY: u8 = 1;
+const BAD_INPUT: u8 = 2;
+const BROKEN: u8 = 3;
+
+impl From<ebbflow::Error> for Failure {
+    fn from(error: ebbflow::Error) -> Self {
+        use ebbflow::Error::*;
+        match error {
+            OutOfMemory(_) | TooLarge { .. } => Self(OUT_OF_MEMORY, error.to_string()),
+            Setting { .. } => Self(BAD_INPUT, format!("EBBFLOW_CONF: {error}")),
+            InvalidArgument(_) | Unavailable(_) | Unsupported(_) => Self(BAD_INPUT, error.to_string()),
+            _ => Self(BROKEN, error.to_string()),
+        }
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        // A reader such as `head` has seen enough.
+        if error.kind() == io::ErrorKind::BrokenPipe { Self(0, String::new()) } else { Self(BROKEN, error.to_string()) }
+    }
+}
+
+/// `text` with control characters escaped, so that a file's name or contents cannot drive the terminal.
+fn printable(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
+
+fn complain(text: &str) {
+    // With nowhere to write, the exit status is all that can be said.
+    let _ = writeln!(io::stderr(), "ebbflow: {}", printable(text));
+}
+
+/// Runs the command line `arguments`, the program's name first, and returns the exit status.
+pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let outcome = match Arguments::try_parse_from(arguments).map(|arguments| arguments.command) {
+        Ok(Command::Devices) => devices::list(&mut io::stdout()),
+        Ok(Command::Replay(options)) => replay::run(&options, &mut io::stdout()),
+        Err(error) => return error.print().map_or(BROKEN, |()| if error.use_stderr() { BAD_INPUT } else { 0 }),
+    };
+    match outcome {
+        Ok(()) | Err(Failure(0, _)) => 0,
+        Err(Failure(status, message)) => {
+            complain(&message);
+            status
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! Finds GPUs and reads what they can do, without creating a context.
+
+use super::api::{Api, Handle, driver};
+use super::context::{self, Context};
+use super::{Cuda, paging};
+use crate::backend::{PageFeatures, lock};
+use crate::{Device, DeviceInfo, DeviceKind, Error, Result};
+use std::collections::BTreeMap;
+use std::ffi::{CStr, c_int};
+use std::sync::{Arc, Mutex};
+
+const HAS_PAGES: c_int = 102;
+const HAS_DESCRIPTORS: c_int = 103;
+const HAS_RDMA_PAGES: c_int = 110;
+
+pub(crate) fn count() -> Result<u32> {
+    let (api, mut count) = (Api::get()?, 0);
+    api.check_running()?;
+    // SAFETY: writes one integer.
+    unsafe { driver!(api, cuDeviceGetCount(&mut count)) }?;
+    Ok(count as u32)
+}
+
+/// The one [`Device`] for a GPU's primary context, so that all its pools know of each other.
+pub(crate) fn primary(ordinal: u32) -> Result<Device> {
+    static OPEN: Mutex<BTreeMap<u32, Device>> = Mutex::new(BTreeMap::new());
+    let (api, count) = (Api::get()?, count()?);
+    if ordinal >= count {
+        return Err(Error::Unavailable(format!("no device cuda:{ordinal}: the driver sees {count}")));
+    }
+    let mut open = lock(&OPEN);
+    if let Some(device) = open.get(&ordinal) {
+        return Ok(device.clone());
+    }
+    let mut device = 0;
+    // SAFETY: writes one integer.
+    unsafe { driver!(api, cuDeviceGet(&mut device, ordinal as c_int)) }?;
+    let device = describe(api, device, None)?;
+    open.insert(ordinal, device.clone());
+    Ok(device)
+}
+
+pub(crate) fn current() -> Result<Device> {
+    let api = Api::get()?;
+    api.check_running()?;
+    let handle = context::current(api)?;
+    if handle == 0 {
+        return Err(Error::InvalidArgument("this thread has no current CUDA context".into()));
+    }
+    let mut device = 0;
+    // SAFETY: writes one integer.
+    unsafe { driver!(api, cuCtxGetDevice(&mut device)) }?;
+    describe(api, device, Some(handle))
+}
+
+fn describe(api: &'static Api, device: c_int, context: Option<Handle>) -> Result<Device> {
+    let has = |attribute| {
+        let mut value = 0;
+        // SAFETY: writes one integer. An old driver refuses attributes that it does not know.
+        unsafe { driver!(api, cuDeviceGetAttribute(&mut value, attribute, device)) }.is_ok() && value != 0
+    };
+    let (mut name, mut total, mut page_size) = ([0u8; 256], 0, 0);
+    // SAFETY: the name is given one byte less than it has, so it ends in zero; the other call writes one size.
+    unsafe {
+        driver!(api, cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
+        driver!(api, cuDeviceTotalMem_v2(&mut total, device))?;
+    }
+    let properties = paging::properties(device, PageFeatures::default());
+    let paged = has(HAS_PAGES)
+        // SAFETY: reads the properties and writes one size.
+        && unsafe { driver!(api, cuMemGetAllocationGranularity(&mut page_size, &properties, 0)) }.is_ok();
+    let info = DeviceInfo {
+        kind: DeviceKind::Cuda,
+        ordinal: device as u32,
+        name: format!("cuda:{device}"),
+        model: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+        total_memory: total as u64,
+        largest_block: isize::MAX as u64 / 2,
+        alignment: super::ALIGNMENT,
+        page_size: paged.then_some(page_size as u64),
+        has_addresses: true,
+    };
+    Ok(Device::new(Arc::new(Cuda {
+        info,
+        features: PageFeatures { exportable: cfg!(unix) && has(HAS_DESCRIPTORS), rdma: has(HAS_RDMA_PAGES) },
+        context: Context::new(api, device, context),
+        kernels: Default::default(),
+    })))
+}

@@ -1,0 +1,199 @@
+//! NVIDIA GPUs, through the driver alone.
+//!
+//! Stream and event handles are valid by construction: ebbflow made them, or the caller vouched for them
+//! in an `unsafe` constructor.
+
+mod api;
+mod context;
+mod discover;
+mod kernels;
+mod paging;
+
+pub(super) use discover::{count, current, primary};
+
+use super::{Backend, CaptureState, HostJob, PageFeatures, Paging, RawEvent, RawStream, Work};
+use crate::{DeviceInfo, Result};
+use api::{CAPTURE_IMPLICIT, NOT_READY, PEER_ACCESS_ALREADY_ENABLED, driver};
+use context::Context;
+use std::ffi::{c_int, c_uint, c_void};
+use std::ptr::null_mut;
+
+const NON_BLOCKING_STREAM: c_uint = 1;
+const UNTIMED_EVENT: c_uint = 2;
+const CAPTURE_ACTIVE: c_int = 1;
+const ALIGNMENT: u64 = 512;
+
+struct Cuda {
+    info: DeviceInfo,
+    features: PageFeatures,
+    context: Context,
+    kernels: kernels::Kernels,
+}
+
+impl Backend for Cuda {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn free_memory(&self) -> Result<u64> {
+        let (context, mut free, mut total) = (self.context.enter()?, 0, 0);
+        // SAFETY: writes two sizes.
+        unsafe { driver!(context.api, cuMemGetInfo_v2(&mut free, &mut total)) }?;
+        Ok(free as u64)
+    }
+
+    fn alloc_chunk(&self, len: u64) -> Result<u64> {
+        let (context, mut address) = (self.context.enter()?, 0);
+        // SAFETY: writes one address.
+        unsafe { driver!(context.api, cuMemAlloc_v2(&mut address, len as usize)) }?;
+        Ok(address)
+    }
+
+    fn free_chunk(&self, address: u64) -> Result<()> {
+        let context = self.context.enter()?;
+        // SAFETY: the chunk's owner frees it once, when no work uses it.
+        unsafe { driver!(context.api, cuMemFree_v2(address)) }.map(drop)
+    }
+
+    fn share_chunks(&self, peer: u32) -> Result<()> {
+        let ours = self.context.enter()?.handle;
+        let theirs = Context::new(self.context.api, peer as c_int, None).enter()?;
+        // SAFETY: both contexts are alive.
+        unsafe { driver!(theirs.api, cuCtxEnablePeerAccess(ours, 0) or PEER_ACCESS_ALREADY_ENABLED) }.map(drop)
+    }
+
+    fn paging(&self) -> Option<&dyn Paging> {
+        self.info.page_size.map(|_| self as _)
+    }
+
+    fn create_stream(&self) -> Result<RawStream> {
+        let (context, mut stream) = (self.context.enter()?, 0);
+        // SAFETY: writes one handle.
+        unsafe { driver!(context.api, cuStreamCreate(&mut stream, NON_BLOCKING_STREAM)) }?;
+        Ok(stream)
+    }
+
+    fn destroy_stream(&self, stream: RawStream) -> Result<()> {
+        let context = self.context.enter()?;
+        // SAFETY: the stream's owner destroys it once.
+        unsafe { driver!(context.api, cuStreamDestroy_v2(stream)) }.map(drop)
+    }
+
+    fn stream_id(&self, stream: RawStream) -> Result<u64> {
+        let (context, mut id) = (self.context.enter()?, 0);
+        // SAFETY: the stream is valid, and the call writes one integer.
+        unsafe { driver!(context.api, cuStreamGetId(stream, &mut id)) }?;
+        Ok(id)
+    }
+
+    fn capture_state(&self, stream: RawStream) -> Result<CaptureState> {
+        let (context, mut status, mut id) = (self.context.enter()?, 0, 0);
+        // SAFETY: the stream is valid, and the call writes one integer.
+        if unsafe { driver!(context.api, cuStreamIsCapturing(stream, &mut status) or CAPTURE_IMPLICIT) }? != 0 {
+            return Ok(CaptureState::Blocked);
+        }
+        if status == CAPTURE_ACTIVE {
+            let (api, none) = (context.api, null_mut());
+            // SAFETY: the stream is valid, the call writes two integers, and the other outputs are optional.
+            unsafe { driver!(api, cuStreamGetCaptureInfo_v2(stream, &mut status, &mut id, none, none, none)) }?;
+        }
+        // A ruined capture has no id, but lasts until it is ended.
+        Ok(if status == 0 { CaptureState::None } else { CaptureState::Active(id) })
+    }
+
+    fn create_event(&self) -> Result<RawEvent> {
+        let (context, mut event) = (self.context.enter()?, 0);
+        // SAFETY: writes one handle.
+        unsafe { driver!(context.api, cuEventCreate(&mut event, UNTIMED_EVENT)) }?;
+        Ok(event)
+    }
+
+    fn destroy_event(&self, event: RawEvent) -> Result<()> {
+        let context = self.context.enter()?;
+        // SAFETY: the event's owner destroys it once.
+        unsafe { driver!(context.api, cuEventDestroy_v2(event)) }.map(drop)
+    }
+
+    fn record(&self, event: RawEvent, stream: Option<RawStream>) -> Result<()> {
+        let context = self.context.enter()?;
+        let api = context.api;
+        // SAFETY: the handles are valid and of one context.
+        unsafe {
+            match stream {
+                Some(stream) => driver!(api, cuEventRecord(event, stream)),
+                None if api.cuCtxRecordEvent.is_some() => driver!(api, cuCtxRecordEvent(context.handle, event)),
+                // Before CUDA 12.5 the only way to be after all streams is to wait for them.
+                None => driver!(api, cuCtxSynchronize()).and_then(|_| driver!(api, cuEventRecord(event, 0))),
+            }
+        }
+        .map(drop)
+    }
+
+    fn has_passed(&self, event: RawEvent) -> Result<bool> {
+        let context = self.context.enter()?;
+        // SAFETY: the event is valid.
+        Ok(unsafe { driver!(context.api, cuEventQuery(event) or NOT_READY) }? == 0)
+    }
+
+    fn wait_on_host(&self, event: RawEvent) -> Result<()> {
+        let context = self.context.enter()?;
+        // SAFETY: the event is valid.
+        unsafe { driver!(context.api, cuEventSynchronize(event)) }.map(drop)
+    }
+
+    fn wait_on_stream(&self, event: RawEvent, stream: RawStream) -> Result<()> {
+        let context = self.context.enter()?;
+        // SAFETY: both handles are valid.
+        unsafe { driver!(context.api, cuStreamWaitEvent(stream, event, 0)) }.map(drop)
+    }
+
+    fn run_on_host(&self, job: HostJob, stream: RawStream) -> Result<()> {
+        unsafe extern "system" fn run(job: *mut c_void) {
+            // SAFETY: this is the box leaked below, and outside a graph the driver calls back once.
+            (unsafe { Box::from_raw(job.cast::<HostJob>()) })();
+        }
+        let context = self.context.enter()?;
+        let job = Box::into_raw(Box::new(job));
+        // SAFETY: the stream is valid. On failure the job is leaked, since it may have been queued even so.
+        unsafe { driver!(context.api, cuLaunchHostFunc(stream, run, job.cast())) }.map(drop)
+    }
+
+    unsafe fn enqueue(&self, work: Work, stream: RawStream) -> Result<()> {
+        let context = self.context.enter()?;
+        // SAFETY: the stream is valid, and the caller vouches for the memory.
+        unsafe {
+            match work {
+                Work::Fill { address, len, byte } => {
+                    driver!(context.api, cuMemsetD8Async(address, byte, len as usize, stream)).map(drop)
+                }
+                Work::Copy { to, from, len } => {
+                    driver!(context.api, cuMemcpyDtoDAsync_v2(to, from, len as usize, stream)).map(drop)
+                }
+                Work::WritePattern { address, len, seed } => {
+                    self.kernels.pattern(&context, [address, len, seed, 0], stream)
+                }
+                Work::CheckPattern { address, len, seed, verdict } => {
+                    self.kernels.pattern(&context, [address, len, seed, verdict], stream)
+                }
+            }
+        }
+    }
+
+    unsafe fn upload(&self, to: u64, from: &[u8], stream: RawStream) -> Result<()> {
+        let context = self.context.enter()?;
+        // SAFETY: the slice stays borrowed until the stream is done, and the caller vouches for `to`.
+        unsafe {
+            driver!(context.api, cuMemcpyHtoDAsync_v2(to, from.as_ptr(), from.len(), stream))?;
+            driver!(context.api, cuStreamSynchronize(stream)).map(drop)
+        }
+    }
+
+    unsafe fn download(&self, to: &mut [u8], from: u64, stream: RawStream) -> Result<()> {
+        let context = self.context.enter()?;
+        // SAFETY: the slice stays borrowed until the stream is done, and the caller vouches for `from`.
+        unsafe {
+            driver!(context.api, cuMemcpyDtoHAsync_v2(to.as_mut_ptr(), from, to.len(), stream))?;
+            driver!(context.api, cuStreamSynchronize(stream)).map(drop)
+        }
+    }
+}

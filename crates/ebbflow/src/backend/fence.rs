@@ -1,0 +1,99 @@
+//! Points in a stream, and the care that graph capture needs around them.
+
+use super::{CaptureState, RawEvent, RawStream, lock};
+use crate::{Device, Result};
+use std::fmt;
+use std::sync::Arc;
+
+struct Event {
+    device: Device,
+    raw: RawEvent,
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // No driver call here, so a fence may be dropped under a pool's lock.
+        if self.device.check_process().is_ok() {
+            lock(&self.device.shared.spare_events).push(self.raw);
+        }
+    }
+}
+
+/// A point in a stream that the host can poll and other streams can wait for. Clones are cheap.
+#[derive(Clone)]
+pub struct Fence(Arc<Event>);
+
+impl Fence {
+    /// Whether all work before the fence is done. Does not block.
+    pub fn has_passed(&self) -> Result<bool> {
+        self.device().call(|backend| backend.has_passed(self.0.raw))
+    }
+
+    /// Blocks the host until all work before the fence is done.
+    pub fn wait(&self) -> Result<()> {
+        self.device().call(|backend| backend.wait_on_host(self.0.raw))
+    }
+
+    pub(super) fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// Makes later work on `stream` wait for this fence.
+    pub(crate) fn hold_back(&self, stream: RawStream) -> Result<()> {
+        self.device().call(|backend| backend.wait_on_stream(self.0.raw, stream))
+    }
+}
+
+impl fmt::Debug for Fence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Fence(on {:?})", self.device())
+    }
+}
+
+/// While one of these exists, no call that would ruin a capture is made on the device.
+pub(crate) struct CaptureNotice(Device);
+
+impl Drop for CaptureNotice {
+    fn drop(&mut self) {
+        if self.0.check_process().is_ok() {
+            *lock(&self.0.shared.captures) -= 1;
+        }
+    }
+}
+
+impl Device {
+    fn record(&self, stream: Option<RawStream>) -> Result<Fence> {
+        let spare = lock(&self.shared.spare_events).pop();
+        let raw = spare.map_or_else(|| self.call(|backend| backend.create_event()), Ok)?;
+        let fence = Fence(Arc::new(Event { device: self.clone(), raw }));
+        self.call(|backend| backend.record(raw, stream))?;
+        Ok(fence)
+    }
+
+    /// A fence on `stream`, or `None` if a capture rules that out.
+    pub(crate) fn fence_stream(&self, stream: RawStream) -> Result<Option<Fence>> {
+        let runs = || Ok::<_, crate::Error>(self.call(|backend| backend.capture_state(stream))? == CaptureState::None);
+        if !runs()? {
+            return Ok(None);
+        }
+        let fence = self.record(Some(stream))?;
+        // Another thread may have begun capturing in between, and polling a captured event ruins the capture.
+        Ok(runs()?.then_some(fence))
+    }
+
+    /// A fence after all streams, or `None` while a capture is announced.
+    pub(crate) fn fence_all_streams(&self) -> Result<Option<Fence>> {
+        self.check_process()?;
+        let captures = lock(&self.shared.captures);
+        if *captures > 0 { Ok(None) } else { self.record(None).map(Some) }
+    }
+
+    pub(crate) fn announce_capture(&self) -> CaptureNotice {
+        *lock(&self.shared.captures) += 1;
+        CaptureNotice(self.clone())
+    }
+
+    pub(crate) fn is_capturing(&self) -> bool {
+        self.check_process().is_ok() && *lock(&self.shared.captures) > 0
+    }
+}

@@ -1,0 +1,229 @@
+//! Owners of the driver's memory and addresses. Dropping one gives it back, so a failure halfway undoes
+//! itself. That calls the driver: never drop one under a pool's lock, or while work may be using it.
+
+use super::{PageFeatures, RawPage, lock};
+use crate::error::DriverErrorKind;
+use crate::{Device, Error, Result};
+use std::fs::File;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+/// Running totals for one pool or one device.
+#[derive(Default)]
+pub(crate) struct Tally {
+    calls: AtomicU64,
+    held: AtomicU64,
+    peak_held: AtomicU64,
+    addresses: AtomicU64,
+}
+
+impl Tally {
+    pub(super) fn count_call(&self) {
+        self.calls.fetch_add(1, Relaxed);
+    }
+
+    pub fn calls(&self) -> u64 {
+        self.calls.load(Relaxed)
+    }
+
+    /// Includes memory that is promised but not yet created.
+    pub fn held(&self) -> u64 {
+        self.held.load(Relaxed)
+    }
+
+    pub fn peak_held(&self) -> u64 {
+        self.peak_held.load(Relaxed)
+    }
+
+    pub fn addresses(&self) -> u64 {
+        self.addresses.load(Relaxed)
+    }
+
+    pub fn reset_peak(&self) {
+        self.peak_held.store(self.held(), Relaxed);
+    }
+
+    fn note_peak(&self) {
+        self.peak_held.fetch_max(self.held(), Relaxed);
+    }
+}
+
+/// Bytes counted as held. They are counted before they are created, so racing threads cannot pass a limit.
+pub(crate) struct Charge {
+    device: Device,
+    len: u64,
+}
+
+impl Charge {
+    pub fn new(device: &Device, len: u64) -> Self {
+        for tally in device.tallies() {
+            tally.held.fetch_add(len, Relaxed);
+        }
+        Self { device: device.clone(), len }
+    }
+
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    pub fn split_off(&mut self, len: u64) -> Self {
+        self.len -= len;
+        Self { device: self.device.clone(), len }
+    }
+
+    /// Moves the whole charge into a call that gives the memory back.
+    fn retire(&mut self, release: impl Fn(&Device) -> Result<()> + Send + 'static) {
+        let charge = self.split_off(self.len);
+        self.device.retire(move |_| release(&charge.device));
+    }
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        for tally in self.device.tallies() {
+            tally.held.fetch_sub(self.len, Relaxed);
+        }
+    }
+}
+
+/// Memory with a fixed address of its own.
+pub(crate) struct Chunk {
+    address: u64,
+    charge: Charge,
+}
+
+impl Chunk {
+    pub fn new(charge: Charge) -> Result<Self> {
+        let address = charge.device.call(|backend| backend.alloc_chunk(charge.len))?;
+        charge.device.tallies().for_each(Tally::note_peak);
+        Ok(Self { address, charge })
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for Chunk {
+    fn drop(&mut self) {
+        let address = self.address;
+        self.charge.retire(move |device| {
+            if device.is_capturing() {
+                return Err(Error::Capturing("freeing a chunk waits for the device"));
+            }
+            device.call(|backend| backend.free_chunk(address))
+        });
+    }
+}
+
+/// Physical memory with no address.
+pub(crate) struct Page {
+    raw: RawPage,
+    len: u64,
+    exportable: bool,
+    /// How many exports of this page are outstanding.
+    pub exports: AtomicUsize,
+    charge: Charge,
+}
+
+impl Page {
+    pub fn new(charge: Charge) -> Result<Arc<Self>> {
+        let (device, len) = (&charge.device, charge.len);
+        let mut features = *lock(&device.shared.page_features);
+        let raw = loop {
+            match device.call(|backend| backend.pages()?.create_page(len, features)) {
+                // Some drivers advertise features that they then refuse.
+                Err(error)
+                    if error.driver_kind() == Some(DriverErrorKind::Refused) && features != PageFeatures::default() =>
+                {
+                    features = PageFeatures { exportable: features.exportable && features.rdma, rdma: false };
+                }
+                result => break result?,
+            }
+        };
+        *lock(&device.shared.page_features) = features;
+        device.tallies().for_each(Tally::note_peak);
+        Ok(Arc::new(Self { raw, len, exportable: features.exportable, exports: AtomicUsize::new(0), charge }))
+    }
+
+    /// Opens another process's page, which does not count as held here.
+    pub fn import(device: &Device, descriptor: &File, len: u64) -> Result<Arc<Self>> {
+        let raw = device.call(|backend| backend.pages()?.import_page(descriptor))?;
+        let charge = Charge::new(device, 0);
+        Ok(Arc::new(Self { raw, len, exportable: false, exports: AtomicUsize::new(0), charge }))
+    }
+
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    pub fn export(&self) -> Result<File> {
+        if !self.exportable {
+            return Err(Error::Unsupported("this device's pages cannot be exported".into()));
+        }
+        self.charge.device.call(|backend| backend.pages()?.export_page(self.raw))
+    }
+}
+
+impl Drop for Page {
+    fn drop(&mut self) {
+        let raw = self.raw;
+        self.charge.retire(move |device| device.call(|backend| backend.pages()?.release_page(raw)));
+    }
+}
+
+/// A range of addresses.
+pub(crate) struct Reservation {
+    device: Device,
+    pub start: u64,
+    pub len: u64,
+}
+
+impl Reservation {
+    pub fn new(device: &Device, len: u64) -> Result<Arc<Self>> {
+        let start = device.call(|backend| backend.pages()?.reserve_addresses(len))?;
+        for tally in device.tallies() {
+            tally.addresses.fetch_add(len, Relaxed);
+        }
+        Ok(Arc::new(Self { device: device.clone(), start, len }))
+    }
+
+    /// Maps `pages` one after another from `start`, usable by this device and `peers`.
+    pub fn map(self: &Arc<Self>, start: u64, pages: &[Arc<Page>], peers: &[u32]) -> Result<Vec<Mapping>> {
+        let mut mappings = Vec::with_capacity(pages.len());
+        let mut address = start;
+        for page in pages {
+            self.device.call(|backend| backend.pages()?.map(address, page.len, page.raw))?;
+            mappings.push(Mapping { address, page: page.clone(), reservation: self.clone() });
+            address += page.len;
+        }
+        self.device.call(|backend| backend.pages()?.grant_access(start, address - start, peers))?;
+        Ok(mappings)
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        for tally in self.device.tallies() {
+            tally.addresses.fetch_sub(self.len, Relaxed);
+        }
+        let (start, len) = (self.start, self.len);
+        self.device.retire(move |device| device.call(|backend| backend.pages()?.free_addresses(start, len)));
+    }
+}
+
+/// A page at an address. It keeps both alive.
+pub(crate) struct Mapping {
+    pub address: u64,
+    pub page: Arc<Page>,
+    reservation: Arc<Reservation>,
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        let (address, page, reservation) = (self.address, self.page.clone(), self.reservation.clone());
+        self.reservation
+            .device
+            .retire(move |_| reservation.device.call(|backend| backend.pages()?.unmap(address, page.len)));
+    }
+}

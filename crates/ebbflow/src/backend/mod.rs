@@ -1,0 +1,145 @@
+//! What the pool needs from a device, and the devices that provide it. No policy lives here.
+#![allow(unsafe_code)]
+
+#[cfg(test)]
+mod conformance;
+pub(crate) mod cuda;
+pub(crate) mod device;
+pub(crate) mod fence;
+mod host;
+pub(crate) mod memory;
+pub(crate) mod pattern;
+pub(crate) mod process;
+pub mod sim;
+pub(crate) mod stream;
+
+use crate::{DeviceInfo, Error, Result};
+use std::fs::File;
+
+/// A driver's stream handle. Zero is the device's default stream.
+pub(crate) type RawStream = usize;
+/// A driver's event handle.
+pub(crate) type RawEvent = usize;
+/// A driver's handle to physical memory.
+pub(crate) type RawPage = u64;
+/// A function to run on the host in stream order.
+pub(crate) type HostJob = Box<dyn FnOnce() + Send>;
+
+/// Whether work put on a stream runs, or goes into a graph.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum CaptureState {
+    None,
+    /// The stream is part of the capture with this id.
+    Active(u64),
+    /// The stream is not capturing, but using it would ruin another's capture.
+    Blocked,
+}
+
+/// What a page can be used for besides mapping.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct PageFeatures {
+    pub exportable: bool,
+    pub rdma: bool,
+}
+
+/// Queued work on device memory.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Work {
+    Fill {
+        address: u64,
+        len: u64,
+        byte: u8,
+    },
+    Copy {
+        to: u64,
+        from: u64,
+        len: u64,
+    },
+    /// Writes the [`pattern`] for `seed`. `address` is a multiple of 8.
+    WritePattern {
+        address: u64,
+        len: u64,
+        seed: u64,
+    },
+    /// Sets the 8 bytes at `verdict` to `seed` if the range does not hold that pattern.
+    CheckPattern {
+        address: u64,
+        len: u64,
+        seed: u64,
+        verdict: u64,
+    },
+}
+
+/// A device. No call blocks the host unless it says so.
+pub(crate) trait Backend: Send + Sync {
+    fn info(&self) -> &DeviceInfo;
+    fn free_memory(&self) -> Result<u64>;
+
+    fn alloc_chunk(&self, len: u64) -> Result<u64>;
+    /// May wait for the whole device. No work may be using the chunk.
+    fn free_chunk(&self, address: u64) -> Result<()>;
+    /// Lets the device numbered `peer` use all chunks, present and future.
+    fn share_chunks(&self, peer: u32) -> Result<()>;
+    fn paging(&self) -> Option<&dyn Paging>;
+
+    fn create_stream(&self) -> Result<RawStream>;
+    /// Queued work still runs, and the handle may be handed out again.
+    fn destroy_stream(&self, stream: RawStream) -> Result<()>;
+    /// A number that no other stream ever has. Not allowed while `stream` captures.
+    fn stream_id(&self, stream: RawStream) -> Result<u64>;
+    fn capture_state(&self, stream: RawStream) -> Result<CaptureState>;
+
+    fn create_event(&self) -> Result<RawEvent>;
+    fn destroy_event(&self, event: RawEvent) -> Result<()>;
+    /// Marks the end of the work now on `stream`, or on all streams (not allowed during any capture).
+    fn record(&self, event: RawEvent, stream: Option<RawStream>) -> Result<()>;
+    fn has_passed(&self, event: RawEvent) -> Result<bool>;
+    /// Blocks the host.
+    fn wait_on_host(&self, event: RawEvent) -> Result<()>;
+    fn wait_on_stream(&self, event: RawEvent, stream: RawStream) -> Result<()>;
+
+    fn run_on_host(&self, job: HostJob, stream: RawStream) -> Result<()>;
+
+    /// # Safety
+    /// The ranges must stay allocated until the work ends, and all other use of them must be ordered before
+    /// or after it. Those that it reads must be initialised, and a copy's two ranges must not overlap.
+    unsafe fn enqueue(&self, work: Work, stream: RawStream) -> Result<()>;
+    /// Copies in stream order, and blocks the host until `from` has been read.
+    ///
+    /// # Safety
+    /// As for [`Backend::enqueue`].
+    unsafe fn upload(&self, to: u64, from: &[u8], stream: RawStream) -> Result<()>;
+    /// Copies in stream order, and blocks the host until that is done.
+    ///
+    /// # Safety
+    /// As for [`Backend::enqueue`].
+    unsafe fn download(&self, to: &mut [u8], from: u64, stream: RawStream) -> Result<()>;
+}
+
+/// Physical pages apart from addresses. A page maps whole, and may be mapped at several addresses.
+pub(crate) trait Paging {
+    /// What the device claims that its pages can do.
+    fn features(&self) -> PageFeatures;
+    fn reserve_addresses(&self, len: u64) -> Result<u64>;
+    fn free_addresses(&self, address: u64, len: u64) -> Result<()>;
+    fn create_page(&self, len: u64, features: PageFeatures) -> Result<RawPage>;
+    fn release_page(&self, page: RawPage) -> Result<()>;
+    fn map(&self, address: u64, len: u64, page: RawPage) -> Result<()>;
+    /// Makes adjacent mappings usable by this device and by those numbered in `peers`.
+    fn grant_access(&self, address: u64, len: u64, peers: &[u32]) -> Result<()>;
+    /// Does not wait for work that uses the mapping.
+    fn unmap(&self, address: u64, len: u64) -> Result<()>;
+    fn export_page(&self, page: RawPage) -> Result<File>;
+    fn import_page(&self, descriptor: &File) -> Result<RawPage>;
+}
+
+impl dyn Backend {
+    pub fn pages(&self) -> Result<&dyn Paging> {
+        self.paging().ok_or_else(|| Error::Unsupported(format!("{} cannot map pages", self.info().name)))
+    }
+}
+
+/// Locks a mutex whose data stays consistent even if a holder panicked.
+pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

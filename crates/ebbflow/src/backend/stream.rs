@@ -1,0 +1,190 @@
+//! Queues of device work, ebbflow's own or the caller's.
+
+use super::device::unique_id;
+use super::{CaptureState, RawStream};
+use crate::{Device, DeviceKind, Error, Fence, Result};
+use std::any::Any;
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+
+const CUDA_LEGACY: RawStream = 1;
+const CUDA_PER_THREAD: RawStream = 2;
+
+/// What tells one stream from every other, since handles are reused. The low two bits say who numbered it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct StreamKey(u64);
+
+impl StreamKey {
+    /// Stands for all the streams of a device together.
+    pub const ALL: Self = Self(0);
+    /// A borrowed stream, until the driver is asked.
+    const UNKNOWN: Self = Self(4);
+
+    fn kept(id: u64) -> Self {
+        Self(id << 2 | 1)
+    }
+
+    fn from_driver(id: u64) -> Self {
+        Self(id << 2 | 2)
+    }
+
+    fn from_handle(raw: RawStream) -> Self {
+        Self((raw as u64) << 2 | 3)
+    }
+}
+
+enum Life {
+    Created,
+    /// Alive for as long as this is.
+    Kept(#[expect(dead_code, reason = "only held")] Box<dyn Any + Send + Sync>),
+    /// Valid only during the calls that it is passed to.
+    Borrowed,
+}
+
+struct Inner {
+    key: StreamKey,
+    lane_hint: AtomicU32,
+    raw: RawStream,
+    device: Device,
+    life: Life,
+}
+
+/// A queue of work on a device. Clones are cheap and refer to the same stream.
+///
+/// A graph capture on any stream but a [borrowed](Stream::borrow) one must be announced with
+/// [`Arena::begin_capture`](crate::Arena::begin_capture), because allocation does not ask the driver.
+#[derive(Clone)]
+pub struct Stream(Arc<Inner>);
+
+impl Device {
+    /// A new stream that does not synchronise with the default one. Does not block.
+    pub fn create_stream(&self) -> Result<Stream> {
+        let raw = self.call(|backend| backend.create_stream())?;
+        Ok(Stream::new(self, raw, StreamKey::kept(unique_id()), Life::Created))
+    }
+
+    /// The stream that always exists: on CUDA, the legacy default stream. Does not block.
+    pub fn default_stream(&self) -> Stream {
+        Stream::new(self, 0, StreamKey::kept(self.shared.id), Life::Kept(Box::new(())))
+    }
+}
+
+impl Stream {
+    fn new(device: &Device, raw: RawStream, key: StreamKey, life: Life) -> Self {
+        Self(Arc::new(Inner { key, lane_hint: AtomicU32::new(0), raw, device: device.clone(), life }))
+    }
+
+    /// Wraps the caller's stream, which `owner` keeps alive. It is as fast as one that ebbflow made. Adopt a
+    /// stream once and clone the result: two adoptions count as two streams. Does not block.
+    ///
+    /// CUDA's per-thread handle names a different stream on each thread, so it is [borrowed](Stream::borrow).
+    ///
+    /// # Safety
+    /// `raw` must be a stream of `device`'s context, and stay valid until `owner` is dropped.
+    pub unsafe fn adopt(device: &Device, raw: usize, owner: impl Any + Send + Sync) -> Self {
+        Self::special(device, raw)
+            .unwrap_or_else(|| Self::new(device, raw, StreamKey::kept(unique_id()), Life::Kept(Box::new(owner))))
+    }
+
+    /// Wraps a handle that may be destroyed or reused between calls. The pool asks the driver about it at
+    /// every call and never touches it afterwards, which is slower. Does not block.
+    ///
+    /// # Safety
+    /// `raw` must be a stream of `device`'s context whenever the result is passed to ebbflow, or a method of
+    /// a [`Buffer`](crate::Buffer) on it is called. It need not be when a block or buffer is dropped.
+    pub unsafe fn borrow(device: &Device, raw: usize) -> Self {
+        Self::special(device, raw).unwrap_or_else(|| Self::new(device, raw, StreamKey::UNKNOWN, Life::Borrowed))
+    }
+
+    fn special(device: &Device, raw: RawStream) -> Option<Self> {
+        match (device.info().kind, raw) {
+            (_, 0) | (DeviceKind::Cuda | DeviceKind::Sim, CUDA_LEGACY) => Some(device.default_stream()),
+            (DeviceKind::Cuda | DeviceKind::Sim, CUDA_PER_THREAD) => {
+                Some(Self::new(device, raw, StreamKey::UNKNOWN, Life::Borrowed))
+            }
+            _ => None,
+        }
+    }
+
+    /// The driver's handle, such as a `CUstream`.
+    pub fn raw(&self) -> usize {
+        self.0.raw
+    }
+
+    /// The device that runs this stream.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// A fence after the work queued so far. Does not block.
+    pub fn fence(&self) -> Result<Fence> {
+        self.device().fence_stream(self.raw())?.ok_or(Error::Capturing("fencing a capturing stream"))
+    }
+
+    /// Makes work queued from now on wait for `fence`. Does not block the host.
+    pub fn wait_for(&self, fence: &Fence) -> Result<()> {
+        self.device().check_same(fence.device())?;
+        fence.hold_back(self.raw())
+    }
+
+    /// Blocks the host until the work queued so far is done.
+    pub fn synchronize(&self) -> Result<()> {
+        self.fence()?.wait()
+    }
+
+    /// Queues `job` to run on the host in stream order; on the host device this is how kernels run. The job
+    /// must not call into the device. A panic in it is printed and goes no further. Does not block.
+    pub fn run_on_host(&self, job: impl FnOnce() + Send + 'static) -> Result<()> {
+        if self.capture_state(self.device())? != CaptureState::None {
+            return Err(Error::Capturing("a host job runs once, and a graph many times"));
+        }
+        let job = Box::new(move || drop(catch_unwind(AssertUnwindSafe(job))));
+        self.device().call(|backend| backend.run_on_host(job, self.raw()))
+    }
+
+    pub(crate) fn is_borrowed(&self) -> bool {
+        matches!(self.0.life, Life::Borrowed)
+    }
+
+    /// The key of a stream that is kept alive. A borrowed stream's matches nothing.
+    #[inline(always)]
+    pub(crate) fn key(&self) -> StreamKey {
+        self.0.key
+    }
+
+    /// Where a pool last found this stream's free lists. It is only a guess, since pools share it.
+    #[inline(always)]
+    pub(crate) fn lane_hint(&self) -> &AtomicU32 {
+        &self.0.lane_hint
+    }
+
+    pub(crate) fn capture_state(&self, via: &Device) -> Result<CaptureState> {
+        via.call(|backend| backend.capture_state(self.raw()))
+    }
+
+    /// The key that a borrowed handle stands for right now.
+    pub(crate) fn ask_key(&self, via: &Device, state: CaptureState) -> Result<StreamKey> {
+        match state {
+            // Asking for the id would ruin the capture, and the handle cannot die during it.
+            CaptureState::Active(_) => Ok(StreamKey::from_handle(self.raw())),
+            _ => via.call(|backend| backend.stream_id(self.raw())).map(StreamKey::from_driver),
+        }
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        if matches!(self.life, Life::Created) {
+            let raw = self.raw;
+            self.device.retire(move |device| device.call(|backend| backend.destroy_stream(raw)));
+        }
+    }
+}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Stream({:#x} on {:?})", self.raw(), self.device())
+    }
+}

@@ -1,0 +1,40 @@
+//! A stream-ordered memory pool for GPUs and the host that does not fragment.
+//!
+//! ```
+//! use ebbflow::{Buffer, Device, Pool};
+//!
+//! let device = Device::auto(); // the first GPU, or else the host
+//! let pool = Pool::new(&device)?;
+//! let stream = device.create_stream()?;
+//!
+//! let weights = Buffer::from_slice(&pool, &[1.0f32, 2.0, 3.0], &stream)?;
+//! let scratch = pool.alloc(1 << 20, &stream)?; // hand `scratch.address()` to a kernel
+//! drop(scratch); // reused only after the work already queued on `stream`
+//!
+//! assert_eq!(weights.to_vec()?, [1.0, 2.0, 3.0]);
+//! assert_eq!(pool.stats().live_bytes, 12);
+//! # Ok::<(), ebbflow::Error>(())
+//! ```
+#![deny(unsafe_code)]
+
+mod backend;
+mod buffer;
+mod error;
+mod fit;
+mod pool;
+mod size;
+#[cfg(test)]
+mod testing;
+#[cfg(feature = "trace")]
+pub mod trace;
+
+pub use backend::device::{Device, DeviceInfo, DeviceKind, DeviceStats};
+pub use backend::fence::Fence;
+pub use backend::sim;
+pub use backend::stream::Stream;
+pub use buffer::Buffer;
+pub use error::{Cause, DriverError, Error, OutOfMemory, Result};
+pub use pool::{
+    Arena, Block, Capture, Config, Export, Hook, Import, Mode, Pool, Region, Route, SharedPage, Stats, Verdict,
+};
+pub use size::{Amount, Bytes};

@@ -1,0 +1,249 @@
+//! An allocation, and what happens when it is freed.
+
+use super::Core;
+use super::fencing::Scope;
+use super::heap::{Class, Phase};
+use super::home::{Home, Locked};
+use super::lanes::{LaneId, LaneKey, Party};
+use super::release::Heaps;
+use super::state::State;
+use super::views::ViewId;
+use crate::backend::stream::StreamKey;
+use crate::fit::NodeId;
+use crate::{Error, Result, Stream};
+use std::fmt;
+use std::sync::Arc;
+
+/// What only some blocks have. A block without it is freed the quick way.
+#[derive(Default)]
+pub(super) struct Detail {
+    /// The view that it is addressed through, and all its pieces.
+    pub view: Option<(ViewId, Vec<NodeId>)>,
+    /// Other streams that use it.
+    pub marks: Vec<Party>,
+}
+
+/// Where a block lies in the driver's allocation, for APIs that take a buffer and an offset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Region {
+    /// The start of the chunk or page that the block begins in.
+    pub base: u64,
+    /// That chunk's or page's length.
+    pub len: u64,
+    /// Where the block starts in it.
+    pub offset: u64,
+}
+
+/// Uninitialised device memory at a fixed address, usable in the order of the stream that it was allocated on.
+///
+/// Dropping it frees it, from any thread: the memory is reused only after the work queued by then on that
+/// stream, and on any that were [marked](Block::mark_used_on). A block keeps its pool alive. Dropping blocks the
+/// host only if it is the last of a dropped pool, or releases a chunk under an idle ceiling or with pooling off.
+pub struct Block {
+    /// `None` for an empty block.
+    home: Option<&'static Home>,
+    address: u64,
+    len: u64,
+    node: NodeId,
+    /// The lane, and in the lowest bit the class.
+    berth: u32,
+    detail: Option<Box<Detail>>,
+}
+
+impl Block {
+    pub(super) const EMPTY: Self = Self { home: None, address: 0, len: 0, node: NodeId::NONE, berth: 0, detail: None };
+
+    #[inline(always)]
+    pub(super) fn new(
+        home: &'static Home,
+        address: u64,
+        len: u64,
+        node: NodeId,
+        lane: LaneId,
+        class: Class,
+        detail: Option<Box<Detail>>,
+    ) -> Self {
+        Self { home: Some(home), address, len, node, berth: (lane as u32) << 1 | class as u32, detail }
+    }
+
+    /// The address for kernels. It is 0 for an empty block.
+    #[inline]
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// The bytes that were asked for.
+    #[inline]
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// Whether no bytes were asked for.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The chunk or page that the block begins in, or `None` for an empty block. Does not block.
+    pub fn region(&self) -> Option<Region> {
+        let state = self.home.filter(|home| !home.is_inherited())?.lock();
+        let (base, len) = state.panes_of(self).next().map(|(address, slot)| (address, slot.len))?;
+        Some(Region { base, len, offset: self.address - base })
+    }
+
+    /// Says that work on `stream` uses the block too, so that a free waits for what is queued there by then.
+    /// Ordering that work after the allocation is up to the caller. Does not block.
+    pub fn mark_used_on(&mut self, stream: &Stream) -> Result<()> {
+        let Some(core) = self.core()? else { return Ok(()) };
+        let party = core.identify(stream)?;
+        let marks = &mut self.detail.get_or_insert_default().marks;
+        if marks.iter().all(|mark| mark.key != party.key) {
+            marks.push(party);
+        }
+        Ok(())
+    }
+
+    /// Says that work on any stream may use the block, so that a free waits for them all. Does not block.
+    pub fn mark_used_everywhere(&mut self) {
+        if self.home.is_some() {
+            self.detail.get_or_insert_default().marks = vec![Party::ALL];
+        }
+    }
+
+    /// Frees the block after the work now on `stream` as well, and gives `stream` the first use of it. For a
+    /// [borrowed](Stream::borrow) stream this is better than a drop, which has to wait for all streams.
+    ///
+    /// The block is freed even if this fails, and then waits for all streams. It blocks only as a drop would.
+    pub fn free_on(mut self, stream: &Stream) -> Result<()> {
+        let Some(core) = self.core()? else { return Ok(()) };
+        let party = core.identify(stream).inspect_err(|_| self.mark_used_everywhere())?;
+        self.free_slowly(Some((party, stream)));
+        Ok(())
+    }
+
+    pub(super) fn core(&self) -> Result<Option<Arc<Core>>> {
+        match self.home {
+            Some(home) if home.is_inherited() => Err(Error::Forked),
+            home => Ok(home.and_then(|home| home.lock().core.clone())),
+        }
+    }
+
+    /// Moves the address up to a multiple of `alignment`, within the padding that was allocated for it.
+    pub(super) fn align_to(mut self, alignment: u64) -> Self {
+        self.address = self.address.next_multiple_of(alignment);
+        self
+    }
+
+    #[inline(always)]
+    pub(super) fn lane(&self) -> LaneId {
+        self.berth as LaneId >> 1
+    }
+
+    #[inline(always)]
+    pub(super) fn class(&self) -> Class {
+        Class::BOTH[self.berth as usize & 1]
+    }
+
+    pub(super) fn view(&self) -> Option<ViewId> {
+        self.detail.as_ref()?.view.as_ref().map(|(view, _)| *view)
+    }
+
+    #[inline(never)]
+    fn free_slowly(&mut self, last_user: Option<(Party, &Stream)>) {
+        let Some(home) = self.home.take() else { return };
+        let detail = self.detail.take().unwrap_or_default();
+        let mut state = home.lock();
+        let origin = state.lanes[self.lane()].key.clone();
+        let users = detail.marks.iter().chain(last_user.as_ref().map(|(party, _)| party));
+        users.clone().for_each(|party| state.meet(party));
+        let mut key = LaneKey {
+            arena: origin.arena,
+            owner: last_user.as_ref().map(|(party, _)| party.key).or(origin.owner),
+            others: users.map(|party| party.key).chain(origin.streams()).collect(),
+        };
+        let phase = state.arenas[key.arena].phase;
+        if phase == (Phase::Closed { replayed: true }) {
+            state.meet(&Party::ALL);
+            key.others.push(StreamKey::ALL);
+        }
+        key.others.retain(|&other| Some(other) != key.owner);
+        key.others.sort_unstable();
+        key.others.dedup();
+
+        let lane = state.lane(key.clone());
+        let nodes = detail.view.as_ref().map_or(std::slice::from_ref(&self.node), |(_, nodes)| nodes);
+        state.free_nodes(nodes, self.class(), lane);
+        if let Some((view, _)) = &detail.view {
+            let stamp = state.clock;
+            state.arenas[key.arena].views.leave(*view, key.streams(), stamp);
+        }
+        state.lanes[self.lane()].blocks -= 1;
+        state.counts.remove_block(self.len);
+        let at_hand = last_user.as_ref().filter(|(_, stream)| stream.is_borrowed());
+        after_free(state, lane, at_hand.map(|(party, stream)| (party.key, *stream)));
+    }
+}
+
+impl Drop for Block {
+    #[inline]
+    fn drop(&mut self) {
+        let Some(home) = self.home else { return };
+        if home.is_inherited() {
+            return;
+        }
+        if self.detail.is_some() {
+            return self.free_slowly(None);
+        }
+        let mut state = home.lock();
+        if state.put_back(self.lane(), self.class(), self.node, self.len) {
+            after_free(state, self.lane(), None);
+        }
+    }
+}
+
+impl State {
+    pub fn free_nodes(&mut self, nodes: &[NodeId], class: Class, lane: LaneId) {
+        let lane = &mut self.lanes[lane];
+        lane.last_free = self.clock;
+        nodes.iter().for_each(|&node| self.fit.give(node, lane.lists[class as usize], self.clock));
+    }
+
+    /// Lets go of the pool if nothing else needs it. The caller drops the result after unlocking.
+    pub fn core_or_last(&mut self) -> Option<Arc<Core>> {
+        if self.closed && self.counts.allocations == self.counts.frees { self.core.take() } else { self.core.clone() }
+    }
+}
+
+/// The driver's part of a free into `lane`. If a call fails, the hole stays unfenced and so stays unshared, and
+/// the next call that needs it tries again and reports the failure.
+#[inline(never)]
+fn after_free(mut state: Locked<'_>, lane: LaneId, at_hand: Option<(StreamKey, &Stream)>) {
+    let key = &state.lanes[lane].key;
+    let prompt_owner = key.owner.filter(|_| at_hand.is_some() || state.crowded && !state.is_frozen(key.arena));
+    let prompt: Vec<StreamKey> = key.others.iter().copied().chain(prompt_owner).collect();
+    let is_closed = matches!(state.arenas[key.arena].phase, Phase::Closed { .. });
+    if prompt.is_empty() && !is_closed && state.counts.live >= state.attend_below {
+        return;
+    }
+    let Some(core) = state.core_or_last() else { return };
+    let max_idle = if state.closed { Some(0) } else { core.max_idle };
+    let keep = max_idle.map_or(u64::MAX, |max_idle| state.counts.live.saturating_add(max_idle).max(state.reserve));
+    drop(state);
+
+    let _ = core.fence(&prompt, at_hand);
+    let excess = core.tally.held().saturating_sub(keep);
+    if (is_closed || excess > 0) && core.poll(Scope::Everything).is_ok() {
+        if is_closed {
+            core.tidy(Heaps::Closed);
+        }
+        if excess > 0 {
+            core.release(Heaps::All, excess);
+        }
+    }
+}
+
+impl fmt::Debug for Block {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Block({} bytes at {:#x})", self.len, self.address)
+    }
+}

@@ -1,0 +1,100 @@
+//! A pool's settings, from code or from `EBBFLOW_CONF`.
+
+use crate::{Amount, Error, Result};
+use std::fmt;
+
+const VARIABLE: &str = "EBBFLOW_CONF";
+
+/// How a pool gets memory from the driver.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mode {
+    /// Pages, which can be gathered from several holes to serve one request.
+    Pages,
+    /// Plain allocations, split and merged. For memory that MPI, UCX or legacy IPC will register.
+    Chunks,
+    /// One plain allocation for each block and no reuse, so that memory checkers see every block.
+    Off,
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Pages => "pages",
+            Self::Chunks => "chunks",
+            Self::Off => "off",
+        })
+    }
+}
+
+/// A pool's settings. The defaults suit most programs.
+///
+/// ```
+/// let config: ebbflow::Config = "limit=16GiB,headroom=5%".parse()?;
+/// assert_eq!(config.limit, Some(ebbflow::Amount::Bytes(16 << 30)));
+/// # Ok::<(), ebbflow::Error>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Config {
+    /// The most that the pool holds. The driver's own overhead, such as its context, is not counted.
+    pub limit: Option<Amount>,
+    /// Memory that the pool leaves free on the device, for other libraries.
+    pub headroom: Option<Amount>,
+    /// Memory taken when the pool is made, and kept until it is trimmed or needed elsewhere.
+    pub reserve: Option<Amount>,
+    /// The most free memory that the pool keeps. For a GPU shared with other processes.
+    pub max_idle: Option<Amount>,
+    /// `None` picks pages where the device has them, else chunks.
+    pub mode: Option<Mode>,
+}
+
+impl Config {
+    /// The defaults, changed by whatever the environment variable `EBBFLOW_CONF` sets.
+    pub fn from_env() -> Result<Self> {
+        std::env::var_os(VARIABLE).map_or_else(|| Ok(Self::default()), |text| text.to_string_lossy().parse())
+    }
+
+    fn set(&mut self, key: &str, value: &str) -> Result<(), String> {
+        let amount = || if value.eq_ignore_ascii_case("none") { Ok(None) } else { Amount::parse(value).map(Some) };
+        match key.to_ascii_lowercase().as_str() {
+            "limit" => self.limit = amount()?,
+            "headroom" => self.headroom = amount()?,
+            "reserve" => self.reserve = amount()?,
+            "max_idle" => self.max_idle = amount()?,
+            "mode" => {
+                self.mode = match value.to_ascii_lowercase().as_str() {
+                    "auto" => None,
+                    "pages" => Some(Mode::Pages),
+                    "chunks" => Some(Mode::Chunks),
+                    "off" => Some(Mode::Off),
+                    _ => return Err(format!("{value:?} is not one of auto, pages, chunks and off")),
+                }
+            }
+            _ => return Err("unknown; the settings are limit, headroom, reserve, max_idle and mode".into()),
+        }
+        Ok(())
+    }
+}
+
+impl std::str::FromStr for Config {
+    type Err = Error;
+
+    /// Reads `key=value` pairs separated by commas. If a key comes twice, the last one counts.
+    fn from_str(text: &str) -> Result<Self> {
+        let mut config = Self::default();
+        for pair in text.split(',').map(str::trim).filter(|pair| !pair.is_empty()) {
+            let (key, outcome) = match pair.split_once('=') {
+                Some((key, value)) => (key.trim(), config.set(key.trim(), value.trim())),
+                None => (pair, Err("expected key=value".into())),
+            };
+            outcome.map_err(|reason| Error::Setting { key: key.into(), reason })?;
+        }
+        Ok(config)
+    }
+}
+
+/// The bytes that the setting `key` comes to on a device with `total` bytes.
+pub(super) fn bytes_of(key: &str, amount: Option<Amount>, total: u64) -> Result<Option<u64>> {
+    amount.map(|amount| amount.of(total)).transpose().map_err(|reason| Error::Setting { key: key.into(), reason })
+}

@@ -1,0 +1,151 @@
+//! Records, polls and waits for fences, always outside the pool's lock.
+
+use super::Core;
+use super::heap::{ArenaId, Class};
+use super::lanes::Lane;
+use super::state::State;
+use crate::backend::stream::StreamKey;
+use crate::{Fence, Result, Stream};
+use std::collections::BTreeMap;
+
+/// Which frees to catch up on.
+#[derive(Clone, Copy)]
+pub(super) enum Scope {
+    /// Those that keep holes of one heap from `asker`.
+    Heap {
+        arena: ArenaId,
+        class: Class,
+        asker: Option<StreamKey>,
+    },
+    Everything,
+}
+
+impl State {
+    /// The streams in `scope` that are not known to be done, each with the stamp that it has to reach.
+    pub fn outstanding(&self, scope: Scope) -> BTreeMap<StreamKey, u64> {
+        let mut wanted = BTreeMap::new();
+        for (_, Lane { key, lists, last_free, .. }) in &self.lanes {
+            let skipped = match scope {
+                Scope::Everything => [None, None],
+                Scope::Heap { arena, class, .. } if key.arena != arena || self.fit.is_empty(lists[class as usize]) => {
+                    continue;
+                }
+                Scope::Heap { arena, asker, .. } => [asker, key.owner.filter(|_| self.is_frozen(arena))],
+            };
+            for stream in key.streams().filter(|&stream| !skipped.contains(&Some(stream))) {
+                if self.passed(stream) < *last_free {
+                    let stamp = wanted.entry(stream).or_default();
+                    *stamp = (*last_free).max(*stamp);
+                }
+            }
+        }
+        wanted
+    }
+
+    /// The oldest fence, up to `stamp`, that holes in arenas that are not frozen still wait for.
+    fn oldest_fence(&self, stamp: u64) -> Option<(StreamKey, u64, Fence)> {
+        let lanes = self.lanes.iter().filter(|(_, lane)| self.has_holes(lane) && !self.is_frozen(lane.key.arena));
+        let fences = lanes.flat_map(|(_, lane)| {
+            lane.key.streams().filter(|&stream| self.passed(stream) < lane.last_free).filter_map(|stream| {
+                self.timelines.get(&stream)?.fences.front().map(|(covered, fence)| (stream, *covered, fence))
+            })
+        });
+        let (stream, covered, fence) = fences.filter(|fence| fence.1 <= stamp).min_by_key(|fence| fence.1)?;
+        Some((stream, covered, fence.clone()))
+    }
+
+    fn pass(&mut self, stream: StreamKey, stamp: u64) {
+        if let Some(timeline) = self.timelines.get_mut(&stream) {
+            timeline.pass(stamp);
+        }
+    }
+}
+
+impl Core {
+    /// Puts a fence after the frees so far on each of `streams`, unless a capture is in the way. `at_hand` is a
+    /// borrowed stream that is valid during this call.
+    pub fn fence(&self, streams: &[StreamKey], at_hand: Option<(StreamKey, &Stream)>) -> Result<()> {
+        if streams.is_empty() {
+            return Ok(());
+        }
+        let mut state = self.home.lock();
+        let stamp = state.clock;
+        state.clock += 1;
+        let kept: Vec<Option<Stream>> = streams.iter().map(|key| state.timelines.get(key)?.stream.clone()).collect();
+        drop(state);
+        let mut after_all = None;
+        for (key, kept) in streams.iter().zip(&kept) {
+            let fence = match kept.as_ref().or(at_hand.filter(|(lent, _)| lent == key).map(|(_, stream)| stream)) {
+                Some(stream) => self.device.fence_stream(stream.raw())?,
+                None if after_all.is_some() => after_all.clone(),
+                None => self.device.fence_all_streams()?.inspect(|fence| after_all = Some(fence.clone())),
+            };
+            if let (Some(fence), Some(timeline)) = (fence, self.home.lock().timelines.get_mut(key)) {
+                timeline.add_fence(stamp, fence);
+            }
+        }
+        Ok(())
+    }
+
+    /// Fences the frees in `scope` that have no fence yet. Returns the streams that are not known to be done.
+    pub fn fence_outstanding(&self, scope: Scope) -> Result<Vec<StreamKey>> {
+        let state = self.home.lock();
+        let wanted = state.outstanding(scope);
+        let is_unfenced = |stream: &StreamKey| state.timelines.get(stream).is_some_and(|t| t.fenced() < wanted[stream]);
+        let unfenced: Vec<StreamKey> = wanted.keys().copied().filter(is_unfenced).collect();
+        drop(state);
+        self.fence(&unfenced, None)?;
+        Ok(wanted.into_keys().collect())
+    }
+
+    /// Finds out, without blocking, which frees in `scope` are done, and promotes their holes.
+    pub fn poll(&self, scope: Scope) -> Result<()> {
+        let streams = self.fence_outstanding(scope)?;
+        let polled = streams.iter().try_for_each(|&stream| self.poll_stream(stream));
+        if !streams.is_empty() {
+            self.home.lock().promote();
+        }
+        polled
+    }
+
+    fn poll_stream(&self, stream: StreamKey) -> Result<()> {
+        loop {
+            let oldest = self.home.lock().timelines.get(&stream).and_then(|timeline| timeline.fences.front().cloned());
+            let Some((stamp, fence)) = oldest else { return Ok(()) };
+            match fence.has_passed() {
+                Ok(true) => self.home.lock().pass(stream, stamp),
+                Ok(false) => return Ok(()),
+                Err(error) => {
+                    // The event itself may be what is wrong, so the next poll starts from a new one.
+                    if let Some(timeline) = self.home.lock().timelines.get_mut(&stream) {
+                        timeline.fences.retain(|(covered, _)| *covered != stamp);
+                    }
+                    return Err(error);
+                }
+            }
+        }
+    }
+
+    /// Blocks on the oldest fence up to `stamp` that holds memory back. Returns whether there was one.
+    pub fn wait_for_oldest(&self, stamp: u64) -> Result<bool> {
+        let Some((stream, covered, fence)) = self.home.lock().oldest_fence(stamp) else { return Ok(false) };
+        fence.wait()?;
+        let mut state = self.home.lock();
+        state.pass(stream, covered);
+        state.promote();
+        Ok(true)
+    }
+
+    /// Blocks until the work on all frees so far is done, except what a capture keeps from being fenced.
+    pub fn wait_for_frees(&self) -> Result<()> {
+        for stream in self.fence_outstanding(Scope::Everything)? {
+            let latest = self.home.lock().timelines.get(&stream).and_then(|timeline| timeline.fences.back().cloned());
+            if let Some((stamp, fence)) = latest {
+                fence.wait()?;
+                self.home.lock().pass(stream, stamp);
+            }
+        }
+        self.home.lock().promote();
+        Ok(())
+    }
+}

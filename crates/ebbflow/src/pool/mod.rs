@@ -1,0 +1,309 @@
+//! The stream-ordered pool. `docs/architecture.md` explains how its parts fit together.
+
+mod arena;
+mod block;
+mod config;
+mod export;
+mod fencing;
+mod gather;
+mod grow;
+mod heap;
+mod home;
+mod hooks;
+mod lanes;
+mod miss;
+mod plan;
+mod policy;
+mod release;
+mod remap;
+mod routing;
+mod runs;
+mod state;
+mod stats;
+#[cfg(test)]
+mod tests;
+mod views;
+
+pub use arena::{Arena, Capture, Route};
+pub use block::{Block, Region};
+pub use config::{Config, Mode};
+pub use export::{Export, Import, SharedPage};
+pub use hooks::{Hook, Verdict};
+pub use stats::Stats;
+
+use crate::backend::device::Tenant;
+use crate::backend::memory::Tally;
+use crate::{Amount, Device, Error, Result, Stream};
+use config::bytes_of;
+use fencing::Scope;
+use heap::{ArenaId, ArenaState, Class, MAIN_ARENA};
+use home::Home;
+use miss::Miss;
+use plan::Terms;
+use release::Heaps;
+use state::State;
+use std::fmt;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
+
+/// What a pool has besides its locked state.
+struct Core {
+    home: &'static Home,
+    /// Counts what it does in `tally`.
+    device: Device,
+    tally: Arc<Tally>,
+    mode: Mode,
+    alignment: u64,
+    /// The smallest page, or the step that chunks grow by.
+    granule: u64,
+    headroom: u64,
+    max_idle: Option<u64>,
+    /// Shared while memory is between the driver and the books. Hits and frees do not take it.
+    remap_gate: RwLock<()>,
+    handlers: Mutex<hooks::Handlers>,
+}
+
+/// Closes the pool when the last `Pool` is dropped.
+struct Handle {
+    core: Arc<Core>,
+    /// As the user gave it, so that their own calls are not counted as the pool's.
+    device: Device,
+}
+
+/// A stream-ordered memory pool on one device. Clones are cheap and refer to the same pool.
+///
+/// It takes nothing before its first use, unless a reserve is set, and has no thread of its own. It lasts until
+/// it and all its blocks are dropped; the last of those drops blocks the host until the work on them is done.
+#[derive(Clone)]
+pub struct Pool {
+    home: &'static Home,
+    /// The alignment less one.
+    mask: u64,
+    handle: Arc<Handle>,
+}
+
+impl Pool {
+    /// A pool with the default settings and those in `EBBFLOW_CONF`. Does not block.
+    pub fn new(device: &Device) -> Result<Self> {
+        Self::with_config(device, &Config::from_env()?)
+    }
+
+    /// A pool with exactly these settings. Does not block.
+    pub fn with_config(device: &Device, config: &Config) -> Result<Self> {
+        device.check_process()?;
+        let info = device.info();
+        let bytes = |key, amount| bytes_of(key, amount, info.total_memory);
+        let mode = match (config.mode, info.page_size) {
+            (Some(Mode::Pages), None) => return Err(Error::Unsupported(format!("{} cannot map pages", info.name))),
+            (Some(mode), _) => mode,
+            (None, Some(_)) => Mode::Pages,
+            (None, None) => Mode::Chunks,
+        };
+        let (limit, reserve) = (bytes("limit", config.limit)?, bytes("reserve", config.reserve)?.unwrap_or(0));
+        if reserve > limit.unwrap_or(u64::MAX) || reserve > 0 && mode == Mode::Off {
+            let reason = "it is more than the limit, or pooling is off".into();
+            return Err(Error::Setting { key: "reserve".into(), reason });
+        }
+        let tally = Arc::<Tally>::default();
+        let core = Arc::new(Core {
+            device: device.charging(tally.clone()),
+            tally,
+            mode,
+            alignment: info.alignment,
+            granule: info.page_size.filter(|_| mode == Mode::Pages).unwrap_or(policy::GRANULE),
+            headroom: bytes("headroom", config.headroom)?.unwrap_or(0),
+            max_idle: if mode == Mode::Off { Some(0) } else { bytes("max_idle", config.max_idle)? },
+            remap_gate: RwLock::new(()),
+            handlers: Mutex::default(),
+            home: Home::occupy(State::new(limit, reserve)),
+        });
+        let mut state = core.home.lock();
+        state.core = Some(core.clone());
+        state.refresh(&core);
+        drop(state);
+        device.add_tenant(Arc::downgrade(&core) as Weak<dyn Tenant>);
+        let pool = Self {
+            home: core.home,
+            mask: core.alignment - 1,
+            handle: Arc::new(Handle { core, device: device.clone() }),
+        };
+        pool.handle.core.take_reserve(reserve)?;
+        Ok(pool)
+    }
+
+    /// The device that the memory is on.
+    pub fn device(&self) -> &Device {
+        &self.handle.device
+    }
+
+    /// How the pool gets its memory.
+    pub fn mode(&self) -> Mode {
+        self.handle.core.mode
+    }
+
+    /// Allocates `bytes`, usable by work queued on `stream` from now on. Zero bytes give an empty block.
+    ///
+    /// If the stream has freed enough before, this makes no driver call. It blocks the host only to release
+    /// chunks, or when the alternative is to run out of memory.
+    #[inline]
+    pub fn alloc(&self, bytes: u64, stream: &Stream) -> Result<Block> {
+        // This is zero, and so falls through, both for no bytes and for a size that wraps.
+        let len = bytes.wrapping_add(self.mask) & !self.mask;
+        if len != 0 && !self.home.is_inherited() {
+            let lane = stream.lane_hint().load(Relaxed) as usize;
+            let hit = self.home.lock().hit(lane, stream.key(), bytes, len);
+            if let Some((node, address)) = hit {
+                return Ok(Block::new(self.home, address, bytes, node, lane, Class::of(len), None));
+            }
+        }
+        self.alloc_aligned(bytes, 1, stream)
+    }
+
+    /// Like [`Pool::alloc`], at a multiple of `alignment`, which is a power of two. Every block is aligned to
+    /// [`DeviceInfo::alignment`](crate::DeviceInfo::alignment) anyway.
+    #[inline(never)]
+    pub fn alloc_aligned(&self, bytes: u64, alignment: u64, stream: &Stream) -> Result<Block> {
+        self.core()?.alloc(bytes, alignment, Some(stream), None)
+    }
+
+    /// Allocates memory that no queued work uses, for callers that name no stream. Its free is ordered after all
+    /// streams. Blocks the host rather than hold more than twice the live peak.
+    pub fn alloc_idle(&self, bytes: u64) -> Result<Block> {
+        self.core()?.alloc(bytes, 1, None, None)
+    }
+
+    /// A new, empty arena. Does not block.
+    pub fn arena(&self) -> Result<Arena> {
+        let state = &mut *self.core()?.home.lock();
+        Ok(Arena::new(self.clone(), state.arenas.insert(ArenaState::new(&mut state.fit))))
+    }
+
+    /// The arena that allocations go to when no route applies.
+    pub fn main_arena(&self) -> Arena {
+        Arena::new(self.clone(), MAIN_ARENA)
+    }
+
+    /// Gives all wholly free pages and chunks back to the driver, the reserve included, and returns how many
+    /// bytes that was. Blocks the host until the work on freed blocks is done.
+    pub fn trim(&self) -> Result<u64> {
+        self.core()?.wait_for_frees()?;
+        self.trim_idle()
+    }
+
+    /// Like [`Pool::trim`], but leaves memory whose work is unfinished. Blocks the host only to release chunks.
+    pub fn trim_idle(&self) -> Result<u64> {
+        let core = self.core()?;
+        core.poll(Scope::Everything)?;
+        let mut state = core.home.lock();
+        (state.reserve, state.counts.earlier_peak) = (0, 0);
+        drop(state);
+        let released = core.tidy(Heaps::All);
+        core.device.retry_leftovers()?;
+        Ok(released)
+    }
+
+    /// Changes the limit. If the pool holds more, it releases free memory, blocking the host as [`Pool::trim`]
+    /// does. Live blocks are never taken away, so it may stay above a new limit, but then it does not grow.
+    pub fn set_limit(&self, limit: Option<Amount>) -> Result<()> {
+        let core = self.core()?;
+        let limit = bytes_of("limit", limit, core.device.info().total_memory)?;
+        let mut state = core.home.lock();
+        state.limit = limit;
+        state.refresh(core);
+        drop(state);
+        let excess = || core.tally.held().saturating_sub(limit.unwrap_or(u64::MAX));
+        if excess() > 0 {
+            core.wait_for_frees()?;
+            core.release(Heaps::All, excess());
+        }
+        Ok(())
+    }
+
+    fn core(&self) -> Result<&Core> {
+        if self.home.is_inherited() { Err(Error::Forked) } else { Ok(&self.handle.core) }
+    }
+}
+
+impl Core {
+    fn reuses(&self) -> bool {
+        self.mode != Mode::Off
+    }
+
+    fn remapping(&self) -> RwLockReadGuard<'_, ()> {
+        self.remap_gate.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Waits for other threads to finish mapping and releasing, and keeps them from starting.
+    fn alone(&self) -> RwLockWriteGuard<'_, ()> {
+        self.remap_gate.write().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn terms(&self, arena: ArenaId, bytes: u64, len: u64) -> Terms {
+        let paged = self.mode == Mode::Pages;
+        Terms { arena, class: Class::of(len), bytes, len, cap: u64::MAX, paged, may_gather: true, frugal: false }
+    }
+
+    /// The bytes that a request takes up.
+    fn footprint(&self, bytes: u64, alignment: u64) -> Result<u64> {
+        if !alignment.is_power_of_two() {
+            return Err(Error::InvalidArgument(format!("an alignment of {alignment} is not a power of two")));
+        }
+        // With pooling off the size is exact, so that a checker sees an overrun by one byte.
+        let step = if self.reuses() { self.alignment } else { 1 };
+        let padded =
+            u128::from(bytes).next_multiple_of(step.into()) + u128::from(alignment.saturating_sub(self.alignment));
+        let largest = self.device.info().largest_block;
+        u64::try_from(padded)
+            .ok()
+            .filter(|&len| len <= largest)
+            .ok_or(Error::TooLarge { requested: bytes.into(), largest })
+    }
+
+    fn alloc(&self, bytes: u64, alignment: u64, stream: Option<&Stream>, arena: Option<ArenaId>) -> Result<Block> {
+        let len = self.footprint(bytes, alignment)?;
+        if bytes == 0 {
+            return Ok(Block::EMPTY);
+        }
+        Ok(Miss::new(self, bytes, len, stream, arena)?.serve()?.align_to(alignment))
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        let core = &self.core;
+        if core.home.is_inherited() {
+            return;
+        }
+        let mut state = core.home.lock();
+        (state.closed, state.reserve) = (true, 0);
+        state.refresh(core);
+        let _core = state.core_or_last();
+        let outlived = state.core.is_some();
+        drop(state);
+        if outlived && core.poll(Scope::Everything).is_ok() {
+            core.tidy(Heaps::All);
+        }
+    }
+}
+
+impl Drop for Core {
+    fn drop(&mut self) {
+        if self.home.is_inherited() {
+            return;
+        }
+        let settled = self.wait_for_frees().is_ok() && self.home.lock().outstanding(Scope::Everything).is_empty();
+        let state = self.home.vacate();
+        if !settled {
+            return self.device.retire_when_idle(state);
+        }
+        drop(state);
+        // There is nobody left to report to. What still fails stays for the device's other pools to retry.
+        let _ = self.device.retry_leftovers();
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Pool({} on {:?})", self.mode(), self.device())
+    }
+}

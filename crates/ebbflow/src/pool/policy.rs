@@ -1,0 +1,60 @@
+//! The numbers that trade memory against driver calls.
+
+use crate::size::{GIB, MIB};
+
+/// Blocks up to this size live apart from larger ones, so that they do not split large holes.
+pub(super) const SMALL_BLOCK: u64 = MIB;
+/// The step that chunks grow by, and the smallest page on CUDA.
+pub(super) const GRANULE: u64 = 2 * MIB;
+/// The first range of addresses of any heap but the main one, which gets a device's worth.
+pub(super) const FIRST_REGION: u64 = GIB;
+/// Growth of this size asks the driver what is free first, since finding out by failing takes long.
+pub(super) const LARGE_GROWTH: u64 = GIB;
+
+/// Fences kept for one stream. Beyond that, a later one stands in for an earlier one.
+pub(super) const MOST_FENCES: usize = 32;
+/// Lanes that may exist before unused ones are looked for.
+pub(super) const FEW_LANES: usize = 24;
+/// Times that handlers may ask to retry one request.
+pub(super) const MOST_RETRIES: usize = 16;
+
+/// Up to this many held bytes the pool grows rather than gathers, which is quicker and often ends the misses.
+pub(super) fn budget(peak_live: u64) -> u64 {
+    peak_live.saturating_add((peak_live / 64).max(4 * MIB))
+}
+
+/// Up to this many held bytes the pool grows rather than makes one stream wait for another.
+pub(super) fn room(peak_live: u64) -> u64 {
+    peak_live.saturating_mul(2).saturating_add(32 * MIB)
+}
+
+/// Whether waits between streams are close enough that frees should be fenced at once. A fence recorded later
+/// also covers work queued since, and waiting for that could deadlock a collective.
+pub(super) fn is_crowded(held: u64, peak_live: u64, limit: u64) -> bool {
+    held > room(peak_live) / 4 * 3 || held > limit / 4 * 3
+}
+
+/// Free memory in other heaps is worth releasing before growth once there is this much of it.
+pub(super) fn worth_shedding(peak_live: u64) -> u64 {
+    (peak_live / 128).max(16 * MIB)
+}
+
+/// The everyday page of a large heap. The driver charges per page, while each hole strands up to two part
+/// pages, so pages grow with the pool.
+pub(super) fn base_page(peak_live: u64, granule: u64) -> u64 {
+    power_of_two(peak_live / 64).min(16 * MIB).next_multiple_of(granule)
+}
+
+/// The page for the inside of a block of `len` bytes. Large blocks tend to be followed by large ones.
+pub(super) fn inner_page(len: u64, granule: u64) -> u64 {
+    power_of_two(len / 16).min(64 * MIB).next_multiple_of(granule)
+}
+
+/// Whether an arena keeps more views than is reasonable for `held` bytes.
+pub(super) fn too_many_views(views: usize, view_bytes: u64, held: u64) -> bool {
+    views > 512 || view_bytes / 32 > held
+}
+
+fn power_of_two(at_most: u64) -> u64 {
+    1 << at_most.max(1).ilog2()
+}

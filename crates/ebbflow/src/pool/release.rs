@@ -1,0 +1,232 @@
+//! Gives idle memory and unused addresses back to the driver.
+
+use super::fencing::Scope;
+use super::heap::{ArenaId, Class, Phase, Slot};
+use super::state::State;
+use super::views::{Pane, View};
+use super::{Core, policy};
+use crate::Result;
+use crate::backend::device::Tenant;
+use crate::fit::{NodeId, Span};
+use std::cmp::Reverse;
+
+/// Which heaps to take from.
+#[derive(Clone, Copy)]
+pub(super) enum Heaps {
+    All,
+    Except(ArenaId, Class),
+    Only(ArenaId),
+    Closed,
+}
+
+/// What has left the books and goes back to the driver when this is dropped.
+#[derive(Default)]
+struct Surplus {
+    panes: Vec<Pane>,
+    views: Vec<View>,
+    slots: Vec<Slot>,
+}
+
+impl State {
+    fn heaps(&self, which: Heaps) -> impl Iterator<Item = (ArenaId, Class)> {
+        let arenas = self.arenas.iter().filter(|(_, arena)| arena.can_release());
+        arenas.flat_map(|(id, _)| Class::BOTH.map(|class| (id, class))).filter(move |&heap| match which {
+            Heaps::All => true,
+            Heaps::Except(arena, class) => heap != (arena, class),
+            Heaps::Only(arena) => heap.0 == arena,
+            Heaps::Closed => matches!(self.arenas[heap.0].phase, Phase::Closed { .. }),
+        })
+    }
+
+    /// Bytes in whole pages and chunks that are free, idle or not. It overlooks those that span several lists.
+    fn releasable(&self, which: Heaps, granule: u64) -> u64 {
+        let in_heap = |(arena, class): (ArenaId, Class)| {
+            let holes = self.free_lists(arena, class).flat_map(|list| self.fit.holes(list, granule));
+            let whole = holes.filter_map(|hole| self.arenas[arena].heap(class).edges_within(hole.start..hole.end));
+            whole.map(|range| range.end - range.start).sum::<u64>()
+        };
+        self.heaps(which).map(in_heap).sum()
+    }
+
+    /// Takes idle slots of one heap off the books, from the top down, until `wanted` is met. Returns the nodes
+    /// of the pages, which stay in use until they are unmapped.
+    fn evict(
+        &mut self,
+        (id, class): (ArenaId, Class),
+        wanted: &mut u64,
+        chunks: bool,
+        surplus: &mut Surplus,
+    ) -> Vec<NodeId> {
+        let (fit, arena) = (&mut self.fit, &mut self.arenas[id]);
+        let heap = &mut arena.heaps[class as usize];
+        let mut holes: Vec<Span> = fit.holes(heap.idle, 0).collect();
+        holes.sort_unstable_by_key(|hole| Reverse(hole.start));
+        let mut nodes = Vec::new();
+        for hole in holes {
+            let Some(whole) = heap.edges_within(hole.start..hole.end).filter(|_| *wanted > 0) else { continue };
+            let mut start = whole.end;
+            let mut is_chunk = false;
+            while let Some((&at, slot)) = heap.slots.range(whole.start..start).next_back()
+                && *wanted > 0
+                && (chunks || !slot.is_chunk())
+            {
+                (start, is_chunk) = (at, slot.is_chunk());
+                *wanted = wanted.saturating_sub(slot.len);
+                surplus.slots.extend(heap.slots.remove(&at));
+            }
+            if start < whole.end {
+                let node = fit.carve(hole.node, start, whole.end);
+                if is_chunk { fit.remove_range(node) } else { nodes.push(node) }
+            }
+        }
+        if class == Class::Large && !nodes.is_empty() {
+            let (panes, views) = arena.views.remove_pages(|home| !heap.slots.contains_key(&home));
+            surplus.panes.extend(panes);
+            surplus.views.extend(views);
+        }
+        nodes
+    }
+
+    /// Takes unused views of an arena off the books, least recently used first, for as long as `more` says.
+    fn evict_views(&mut self, id: ArenaId, more: impl Fn(usize, u64) -> bool) -> Vec<View> {
+        let arena = &self.arenas[id];
+        let unused = if arena.can_release() { arena.views.unused(|stream| self.passed(stream)) } else { Vec::new() };
+        let views = &mut self.arenas[id].views;
+        unused.into_iter().map_while(|view| more(views.count(), views.bytes()).then(|| views.remove(view))?).collect()
+    }
+}
+
+impl Core {
+    /// Releases idle pages and chunks until `wanted` bytes are gone or none is left. Returns how many went.
+    /// Only the release of a chunk can block the host.
+    pub fn release(&self, which: Heaps, wanted: u64) -> u64 {
+        let _shared = self.remapping();
+        let chunks = !self.device.is_capturing();
+        let (mut surplus, mut missing) = (Surplus::default(), wanted);
+        let mut state = self.home.lock();
+        let heaps: Vec<_> = state.heaps(which).collect();
+        // Later arenas first, and the main one last.
+        let claimed: Vec<_> =
+            heaps.into_iter().rev().map(|heap| (heap, state.evict(heap, &mut missing, chunks, &mut surplus))).collect();
+        drop(state);
+
+        let released = surplus.slots.iter().map(|slot| slot.len).sum();
+        drop(surplus);
+
+        let state = &mut *self.home.lock();
+        for ((arena, class), nodes) in claimed {
+            for node in nodes {
+                state.fit.give(node, state.arenas[arena].heap(class).vacant, 0);
+            }
+        }
+        state.refresh(self);
+        released
+    }
+
+    /// Before growing past the budget, releases what `which` holds to no purpose, if that is much.
+    pub fn shed(&self, which: Heaps, wanted: u64, peak_live: u64) -> Result<()> {
+        let state = self.home.lock();
+        let spare = self.tally.held().saturating_sub(state.reserve);
+        let worthwhile = !self.reuses() || state.releasable(which, self.granule) >= policy::worth_shedding(peak_live);
+        drop(state);
+        if worthwhile && spare > 0 {
+            self.poll(Scope::Everything)?;
+            self.release(which, wanted.min(spare));
+        }
+        Ok(())
+    }
+
+    /// Keeps an arena's views within bounds. Those still in use are fenced now, and go at a later call.
+    pub fn prune_views(&self, arena: ArenaId) {
+        let too_many = |count, bytes| policy::too_many_views(count, bytes, self.tally.held());
+        let state = self.home.lock();
+        let (views, can_release) = (&state.arenas[arena].views, state.arenas[arena].can_release());
+        let due = can_release && too_many(views.count(), views.bytes());
+        drop(state);
+        // A failure here costs only addresses, and the next call that needs the driver reports it.
+        if due && self.poll(Scope::Everything).is_ok() {
+            let _shared = self.remapping();
+            let surplus = self.home.lock().evict_views(arena, too_many);
+            drop(surplus);
+        }
+    }
+
+    /// Unmaps every unused view and frees every empty region. Returns whether there were any.
+    pub fn drop_unused_addresses(&self) -> bool {
+        self.drop_addresses(Heaps::All)
+    }
+
+    fn drop_addresses(&self, which: Heaps) -> bool {
+        let _shared = self.remapping();
+        let mut guard = self.home.lock();
+        let state = &mut *guard;
+        let (mut views, mut regions) = (Vec::new(), Vec::new());
+        for (arena, class) in state.heaps(which).collect::<Vec<_>>() {
+            views.extend(state.evict_views(arena, |_, _| true));
+            let heap = state.arenas[arena].heap_mut(class);
+            let empty: Vec<Span> =
+                state.fit.holes(heap.vacant, 0).filter(|hole| state.fit.is_whole_range(hole.node)).collect();
+            for region in empty {
+                state.fit.claim(region.node);
+                state.fit.remove_range(region.node);
+                regions.extend(heap.regions.remove(&region.start));
+            }
+        }
+        drop(guard);
+        !views.is_empty() || !regions.is_empty()
+    }
+
+    /// Releases all that is idle in `which`, and forgets what is then unused. Returns the bytes released.
+    pub fn tidy(&self, which: Heaps) -> u64 {
+        let released = self.release(which, u64::MAX);
+        self.drop_addresses(which);
+        self.sweep();
+        released
+    }
+
+    fn sweep(&self) {
+        let mut guard = self.home.lock();
+        let state = &mut *guard;
+        let timelines = state.sweep();
+        for (_, arena) in &mut state.arenas {
+            arena.views.forget_uses(|stream| !state.timelines.contains_key(&stream));
+        }
+        state.refresh(self);
+        drop(guard);
+        drop(timelines);
+    }
+
+    /// Lets go of streams that are no longer used, once there are many.
+    pub fn sweep_if_due(&self) -> Result<()> {
+        let state = self.home.lock();
+        let due = state.lanes.len() >= state.sweep_at;
+        drop(state);
+        if due {
+            self.poll(Scope::Everything)?;
+            self.sweep();
+        }
+        Ok(())
+    }
+
+    /// Asks the device's other pools for `wanted` bytes.
+    pub fn ask_neighbours(&self, mut wanted: u64, wait: bool) {
+        for tenant in self.device.tenants() {
+            if wanted > 0 && !std::ptr::addr_eq(&*tenant, self) {
+                wanted = wanted.saturating_sub(tenant.give_back(wanted, wait));
+            }
+        }
+    }
+}
+
+impl Tenant for Core {
+    fn live(&self) -> (u64, u64) {
+        let counts = &self.home.lock().counts;
+        (counts.live, counts.peak_live)
+    }
+
+    fn give_back(&self, wanted: u64, wait: bool) -> u64 {
+        // If this fails, what was idle before can still go, and the asker meets the failure itself.
+        let _ = if wait { self.wait_for_frees() } else { self.poll(Scope::Everything) };
+        self.release(Heaps::All, wanted)
+    }
+}

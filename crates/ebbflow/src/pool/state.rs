@@ -1,0 +1,121 @@
+//! Everything that the pool's lock guards, and the two paths that most calls take.
+
+use super::heap::{ArenaId, ArenaState, Class, MAIN_ARENA, Phase};
+use super::lanes::{Lane, LaneId, LaneKey, Timeline};
+use super::routing::Routes;
+use super::{Core, policy};
+use crate::backend::stream::StreamKey;
+use crate::fit::{Fit, NodeId};
+use slab::Slab;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+/// Counts that only grow, and the bytes that are live.
+#[derive(Default)]
+pub(super) struct Counts {
+    pub live: u64,
+    pub peak_live: u64,
+    pub allocations: u64,
+    pub frees: u64,
+    pub pages_remapped: u64,
+    pub stream_waits: u64,
+    pub out_of_memory: u64,
+    /// The live peak from before the user last reset it. Policy does not forget it until a trim.
+    pub earlier_peak: u64,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    pub counts: Counts,
+    /// Stamps each free. It advances with each fence, which covers the stamps up to its own.
+    pub clock: u64,
+    /// A free that leaves fewer live bytes than this has more to do.
+    pub attend_below: u64,
+    /// Whether allocations must take the long way, because of their arena, their route or the mode.
+    pub detour: bool,
+    pub fit: Fit,
+    pub lanes: Slab<Lane>,
+    pub lane_ids: BTreeMap<LaneKey, LaneId>,
+    /// Unused lanes are looked for once there are this many.
+    pub sweep_at: usize,
+    pub timelines: BTreeMap<StreamKey, Timeline>,
+    pub arenas: Slab<ArenaState>,
+    pub routes: Routes,
+    pub limit: Option<u64>,
+    /// Held bytes that only a trim or a shortage takes away.
+    pub reserve: u64,
+    /// Whether each free is fenced at once.
+    pub crowded: bool,
+    /// The devices that every mapping is opened to.
+    pub peers: Vec<u32>,
+    /// Whether every `Pool` handle is gone.
+    pub closed: bool,
+    /// Keeps the pool alive until it is closed and has no blocks.
+    pub core: Option<Arc<Core>>,
+}
+
+impl State {
+    pub fn new(limit: Option<u64>, reserve: u64) -> Self {
+        let mut state = Self { limit, reserve, clock: 1, sweep_at: policy::FEW_LANES, ..Self::default() };
+        state.arenas.insert(ArenaState::new(&mut state.fit));
+        state
+    }
+
+    /// Serves a request from the holes of `stream`'s own lane, if `lane` is that lane.
+    #[inline(always)]
+    pub fn hit(&mut self, lane: LaneId, stream: StreamKey, bytes: u64, len: u64) -> Option<(NodeId, u64)> {
+        let lane = self.lanes.get_mut(lane).filter(|lane| lane.hit_key == stream && !self.detour)?;
+        let found = self.fit.take(lane.lists[Class::of(len) as usize], len)?;
+        lane.blocks += 1;
+        self.counts.add_block(bytes);
+        Some(found)
+    }
+
+    /// Frees a block into the lane that it came from. Returns whether there is more to do.
+    #[inline(always)]
+    pub fn put_back(&mut self, lane: LaneId, class: Class, node: NodeId, bytes: u64) -> bool {
+        let lane = &mut self.lanes[lane];
+        self.fit.give(node, lane.lists[class as usize], self.clock);
+        lane.blocks -= 1;
+        lane.last_free = self.clock;
+        self.counts.remove_block(bytes);
+        self.counts.live < self.attend_below
+    }
+
+    /// The live peak that policy works from, if `more` bytes were allocated now.
+    pub fn peak_with(&self, more: u64) -> u64 {
+        self.counts.live.saturating_add(more).max(self.counts.peak_live).max(self.counts.earlier_peak)
+    }
+
+    pub fn is_frozen(&self, arena: ArenaId) -> bool {
+        self.arenas[arena].phase == Phase::Frozen
+    }
+
+    /// Brings the switches of the two quick paths up to date.
+    pub fn refresh(&mut self, core: &Core) {
+        let held = core.tally.held();
+        let streams = self.timelines.len() - usize::from(self.timelines.contains_key(&StreamKey::ALL));
+        self.crowded = streams > 1 && policy::is_crowded(held, self.peak_with(0), self.limit.unwrap_or(u64::MAX));
+        self.detour = !core.reuses() || !self.routes.is_empty() || self.arenas[MAIN_ARENA].pages_dropped;
+        self.attend_below = match core.max_idle {
+            _ if self.crowded || self.closed => u64::MAX,
+            Some(max_idle) if held > self.reserve => held.saturating_sub(max_idle),
+            _ => 0,
+        };
+    }
+}
+
+impl Counts {
+    #[inline(always)]
+    pub fn add_block(&mut self, bytes: u64) {
+        self.live += bytes;
+        self.peak_live = self.peak_live.max(self.live);
+        self.allocations += 1;
+    }
+
+    #[inline(always)]
+    pub fn remove_block(&mut self, bytes: u64) {
+        self.live -= bytes;
+        self.frees += 1;
+    }
+}

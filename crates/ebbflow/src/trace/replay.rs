@@ -1,0 +1,104 @@
+//! Runs a trace's requests against a pool.
+
+use super::verify::Verifier;
+use super::{Event, Trace};
+use crate::{Block, Error, Pool, Stream};
+use std::time::{Duration, Instant};
+
+/// Why a replay stopped.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ReplayError {
+    /// The pool or the device failed.
+    #[error(transparent)]
+    Pool(#[from] Error),
+    /// A block did not hold what was written to it.
+    #[error("wrong bytes in allocation number {0} of the pass")]
+    WrongBytes(u64),
+}
+
+/// What one pass over a trace did. Freeing what was left at its end is not counted.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Pass {
+    /// Blocks allocated.
+    pub allocations: u64,
+    /// Allocations and frees.
+    pub calls: u64,
+    /// The pool's calls to the driver.
+    pub driver_calls: u64,
+    /// Pages mapped a second time.
+    pub pages_remapped: u64,
+    /// The time taken by the calls, and by queueing the checks if there are any.
+    pub elapsed: Duration,
+}
+
+struct Live {
+    block: Block,
+    stream: u32,
+    /// Counts from 1 in each pass.
+    number: u32,
+}
+
+/// A trace, ready to be run on a pool any number of times.
+pub struct Replay<'a> {
+    trace: &'a Trace,
+    pool: &'a Pool,
+    streams: Vec<Stream>,
+    verifier: Option<Verifier>,
+}
+
+impl<'a> Replay<'a> {
+    /// Makes a stream for each of the trace's. With `verify`, every block is filled with a pattern of its own
+    /// and checked before it is freed, both in stream order. Blocks the host only if `verify` is set.
+    pub fn new(trace: &'a Trace, pool: &'a Pool, verify: bool) -> Result<Self, ReplayError> {
+        let device = pool.device();
+        let streams = (0..trace.streams()).map(|_| device.create_stream()).collect::<Result<_, _>>()?;
+        Ok(Self { trace, pool, streams, verifier: verify.then(|| Verifier::new(device)).transpose()? })
+    }
+
+    /// Runs the trace once, and frees what is still live. With checks, it blocks the host until they are done.
+    pub fn pass(&mut self) -> Result<Pass, ReplayError> {
+        let mut slots: Vec<Option<Live>> = std::iter::repeat_with(|| None).take(self.trace.slots()).collect();
+        let (before, start, mut number) = (self.pool.stats(), Instant::now(), 0u32);
+        for event in self.trace.events() {
+            match *event {
+                Event::Alloc { slot, stream, bytes } => {
+                    let on = &self.streams[stream as usize];
+                    let block = self.pool.alloc(bytes, on)?;
+                    number = number.wrapping_add(1);
+                    if let Some(verifier) = &self.verifier {
+                        verifier.write(&block, number.into(), on)?;
+                    }
+                    slots[slot as usize] = Some(Live { block, stream, number });
+                }
+                Event::Free { slot, stream } => {
+                    slots[slot as usize].take().map_or(Ok(()), |live| self.free(live, stream))?;
+                }
+            }
+        }
+        let (elapsed, after) = (start.elapsed(), self.pool.stats());
+        for live in slots.into_iter().flatten() {
+            let stream = live.stream;
+            self.free(live, stream)?;
+        }
+        if let Some(number) = self.verifier.as_ref().map(Verifier::wrong_block).transpose()?.flatten() {
+            return Err(ReplayError::WrongBytes(number));
+        }
+        Ok(Pass {
+            allocations: after.allocations - before.allocations,
+            calls: self.trace.events().len() as u64,
+            driver_calls: after.driver_calls - before.driver_calls,
+            pages_remapped: after.pages_remapped - before.pages_remapped,
+            elapsed,
+        })
+    }
+
+    #[inline(always)]
+    fn free(&self, live: Live, stream: u32) -> Result<(), Error> {
+        if let Some(verifier) = &self.verifier {
+            verifier.check(&live.block, live.number.into(), &self.streams[live.stream as usize])?;
+        }
+        if stream == live.stream { Ok(()) } else { live.block.free_on(&self.streams[stream as usize]) }
+    }
+}
