@@ -1,7 +1,7 @@
 //! Records, polls and waits for fences, always outside the pool's lock.
 
 use super::Core;
-use super::heap::{ArenaId, Class};
+use super::heap::ArenaId;
 use super::lanes::Lane;
 use super::state::State;
 use crate::backend::stream::StreamKey;
@@ -11,10 +11,9 @@ use std::collections::BTreeMap;
 /// Which frees to catch up on.
 #[derive(Clone, Copy)]
 pub(super) enum Scope {
-    /// Those that keep holes of one heap from `asker`.
-    Heap {
+    /// Those that keep holes of one arena from `asker`.
+    Arena {
         arena: ArenaId,
-        class: Class,
         asker: Option<StreamKey>,
     },
     Everything,
@@ -24,13 +23,11 @@ impl State {
     /// The streams in `scope` that are not known to be done, each with the stamp that it has to reach.
     pub fn outstanding(&self, scope: Scope) -> BTreeMap<StreamKey, u64> {
         let mut wanted = BTreeMap::new();
-        for (_, Lane { key, lists, last_free, .. }) in &self.lanes {
+        for (_, lane @ Lane { key, last_free, .. }) in &self.lanes {
             let skipped = match scope {
                 Scope::Everything => [None, None],
-                Scope::Heap { arena, class, .. } if key.arena != arena || self.fit.is_empty(lists[class as usize]) => {
-                    continue;
-                }
-                Scope::Heap { arena, asker, .. } => [asker, key.owner.filter(|_| self.is_frozen(arena))],
+                Scope::Arena { arena, .. } if key.arena != arena || !self.has_holes(lane) => continue,
+                Scope::Arena { arena, asker } => [asker, key.owner.filter(|_| self.is_frozen(arena))],
             };
             for stream in key.streams().filter(|&stream| !skipped.contains(&Some(stream))) {
                 if self.passed(stream) < *last_free {
@@ -40,6 +37,12 @@ impl State {
             }
         }
         wanted
+    }
+
+    /// Whether `stream` starts a new turn. Polling then lets it build on all that the streams before it have left,
+    /// where it would otherwise scatter its blocks over whatever scraps happen to be idle.
+    pub fn takes_over(&mut self, stream: Option<StreamKey>) -> bool {
+        std::mem::replace(&mut self.last_to_miss, stream) != stream && self.ration.take(self.counts.allocations)
     }
 
     /// The oldest fence, up to `stamp`, that holes in arenas that are not frozen still wait for.

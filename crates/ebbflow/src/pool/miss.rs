@@ -54,6 +54,9 @@ impl<'a> Miss<'a> {
     }
 
     pub fn serve(mut self) -> Result<Block> {
+        if self.core.home.lock().takes_over(self.standing.stream) {
+            self.core.poll(self.scope())?;
+        }
         if let Some(block) = self.reuse()? {
             return Ok(block);
         }
@@ -128,7 +131,7 @@ impl<'a> Miss<'a> {
     }
 
     fn climb(&mut self) -> Outcome {
-        let Terms { arena, class, bytes, len, .. } = self.terms;
+        let Terms { bytes, len, .. } = self.terms;
         let state = self.core.home.lock();
         let (peak, limit) = (state.peak_with(bytes), state.limit.unwrap_or(u64::MAX));
         let most = limit.min(self.core.device.info().total_memory);
@@ -138,7 +141,7 @@ impl<'a> Miss<'a> {
         }
         drop(state);
 
-        self.core.poll(Scope::Heap { arena, class, asker: self.standing.stream })?;
+        self.core.poll(self.scope())?;
         let shortage = or_shortage!(self.attempt(policy::budget(peak)));
         self.core.shed(self.other_heaps(), shortage, peak)?;
         or_shortage!(self.attempt(policy::room(peak)));
@@ -149,6 +152,10 @@ impl<'a> Miss<'a> {
         self.core.poll(Scope::Everything)?;
         self.standing.horizon = self.farthest_horizon();
         self.steps(u64::MAX)
+    }
+
+    fn scope(&self) -> Scope {
+        Scope::Arena { arena: self.terms.arena, asker: self.standing.stream }
     }
 
     /// Where free pages are of no use to this request.

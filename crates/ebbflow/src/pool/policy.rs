@@ -15,8 +15,30 @@ pub(super) const LARGE_GROWTH: u64 = GIB;
 pub(super) const MOST_FENCES: usize = 32;
 /// Lanes that may exist before unused ones are looked for.
 pub(super) const FEW_LANES: usize = 24;
+/// Allocations that make a stretch of work long enough to tidy up after.
+pub(super) const LONG_STRETCH: u64 = 1024;
 /// Times that handlers may ask to retry one request.
 pub(super) const MOST_RETRIES: usize = 16;
+
+/// Rations polls that only tidy up, so that busy streams cannot keep taking each other's memory away.
+#[derive(Default)]
+pub(super) struct Ration {
+    /// The count of allocations by which the polls so far are paid for.
+    paid_at: u64,
+}
+
+impl Ration {
+    const ALLOCATIONS_PER_POLL: u64 = 64;
+    const BURST: u64 = 8;
+
+    pub fn take(&mut self, allocations: u64) -> bool {
+        let allowed = self.paid_at <= allocations + Self::BURST * Self::ALLOCATIONS_PER_POLL;
+        if allowed {
+            self.paid_at = self.paid_at.max(allocations) + Self::ALLOCATIONS_PER_POLL;
+        }
+        allowed
+    }
+}
 
 /// Up to this many held bytes the pool grows rather than gathers, which is quicker and often ends the misses.
 pub(super) fn budget(peak_live: u64) -> u64 {
@@ -42,17 +64,17 @@ pub(super) fn worth_shedding(peak_live: u64) -> u64 {
 /// The everyday page of a large heap. The driver charges per page, while each hole strands up to two part
 /// pages, so pages grow with the pool.
 pub(super) fn base_page(peak_live: u64, granule: u64) -> u64 {
-    power_of_two(peak_live / 64).min(16 * MIB).next_multiple_of(granule)
+    power_of_two(peak_live / 256).min(16 * MIB).next_multiple_of(granule)
 }
 
 /// The page for the inside of a block of `len` bytes. Large blocks tend to be followed by large ones.
 pub(super) fn inner_page(len: u64, granule: u64) -> u64 {
-    power_of_two(len / 16).min(64 * MIB).next_multiple_of(granule)
+    power_of_two(len / 64).min(64 * MIB).next_multiple_of(granule)
 }
 
 /// Whether an arena keeps more views than is reasonable for `held` bytes.
 pub(super) fn too_many_views(views: usize, view_bytes: u64, held: u64) -> bool {
-    views > 512 || view_bytes / 32 > held
+    views > 512 || view_bytes / 128 > held
 }
 
 fn power_of_two(at_most: u64) -> u64 {

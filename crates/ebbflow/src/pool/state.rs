@@ -38,6 +38,10 @@ pub(super) struct State {
     pub lane_ids: BTreeMap<LaneKey, LaneId>,
     /// Unused lanes are looked for once there are this many.
     pub sweep_at: usize,
+    pub last_to_miss: Option<StreamKey>,
+    pub ration: policy::Ration,
+    /// The count of allocations when the pool last started afresh.
+    pub fresh_at: u64,
     pub timelines: BTreeMap<StreamKey, Timeline>,
     pub arenas: Slab<ArenaState>,
     pub routes: Routes,
@@ -87,6 +91,17 @@ impl State {
         self.counts.live.saturating_add(more).max(self.counts.peak_live).max(self.counts.earlier_peak)
     }
 
+    /// Whether a long stretch of work has just left the pool empty. Merging all lanes then keeps the next stretch
+    /// from inheriting this one's borders between streams.
+    pub fn starts_afresh(&mut self) -> bool {
+        let Counts { live, allocations, .. } = self.counts;
+        let starts = live == 0 && allocations - self.fresh_at >= policy::LONG_STRETCH && self.timelines.len() > 1;
+        if starts {
+            self.fresh_at = allocations;
+        }
+        starts
+    }
+
     pub fn is_frozen(&self, arena: ArenaId) -> bool {
         self.arenas[arena].phase == Phase::Frozen
     }
@@ -102,6 +117,7 @@ impl State {
             Some(max_idle) if held > self.reserve => held.saturating_sub(max_idle),
             _ => 0,
         };
+        self.attend_below = self.attend_below.max(u64::from(streams > 1));
     }
 }
 

@@ -1,0 +1,57 @@
+//! The memory that real workloads take on the simulator.
+#![cfg(feature = "trace")]
+
+use ebbflow::sim::{Sim, SimConfig};
+use ebbflow::trace::{Replay, Trace};
+use ebbflow::{Amount, Config, Pool};
+
+fn read(name: &str) -> Trace {
+    Trace::read(format!("{}/../../traces/{name}.csv.gz", env!("CARGO_MANIFEST_DIR"))).unwrap()
+}
+
+fn pool(limit: Option<u64>) -> (Sim, Pool) {
+    let (mut device, mut config) = (SimConfig::default(), Config::default());
+    (device.runs_at_once, config.limit) = (true, limit.map(Amount::Bytes));
+    let sim = Sim::new(device);
+    let pool = Pool::with_config(sim.device(), &config).unwrap();
+    (sim, pool)
+}
+
+fn stays_tight(name: &str, most: f64) {
+    let (trace, (_, free)) = (read(name), pool(None));
+    let ratio = || free.stats().peak_held_bytes as f64 / free.stats().peak_live_bytes as f64;
+    let mut replay = Replay::new(&trace, &free, false).unwrap();
+    let mut last = replay.pass().unwrap();
+    let first = ratio();
+    for _ in 1..50 {
+        last = replay.pass().unwrap();
+    }
+    assert!(first <= most && ratio() <= first + 0.01, "{first} at first and {} at last", ratio());
+    assert_eq!(last.pages_remapped, 0);
+    assert!(last.driver_calls == 0 || trace.streams() > 1);
+
+    let limit = (free.stats().peak_live_bytes as f64 * 1.02) as u64 + (64 << 20);
+    let (sim, limited) = pool(Some(limit));
+    Replay::new(&trace, &limited, true).unwrap().pass().unwrap();
+    assert!(limited.stats().peak_held_bytes <= limit);
+    assert_eq!(sim.faults(), []);
+}
+
+macro_rules! traces {
+    ($($name:ident $most:literal)*) => {$(
+        #[test]
+        fn $name() {
+            stays_tight(stringify!($name), $most);
+        }
+    )*};
+}
+
+traces! {
+    bert_streams 1.06
+    gnn_sampled 1.03
+    gpt2_train 1.03
+    llama_generate 1.03
+    lora_varlen 1.03
+    resnet_train 1.03
+    vit_multiscale 1.03
+}
