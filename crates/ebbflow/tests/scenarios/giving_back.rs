@@ -1,0 +1,185 @@
+//! Limits, headroom, reserves and trimming: how much of the device the pool keeps.
+
+use crate::rig::*;
+use ebbflow::sim::Call;
+use ebbflow::{Amount, Cause, Error, Pool};
+
+#[test]
+fn a_trim_hands_the_device_to_another_program() {
+    on_sim_with(
+        |config| config.memory = 16 * GIB,
+        |sim| {
+            let (pool, stream) = (pool(sim.device(), ""), sim.device().default_stream());
+            assert_eq!(sim.calls(None), 0, "nothing is taken before first use");
+            let large = filled(sim, &pool, 12 * GIB, &stream, 1);
+            let keeper = filled(sim, &pool, MIB, &stream, 2);
+            drop(large);
+            assert!(!sim.occupy(14 * GIB));
+
+            assert_eq!(pool.trim().unwrap(), 12 * GIB);
+            assert!(sim.usage().memory <= 32 * MIB && sim.occupy(14 * GIB));
+            expect(sim, &stream, &keeper, 2);
+        },
+    );
+}
+
+#[test]
+fn trimming_idle_memory_leaves_what_is_in_use_and_does_not_wait() {
+    on_sim(|sim| {
+        let (pool, [done, busy]) = (pool(sim.device(), ""), streams(sim.device()));
+        let _stall = sim.stall(&busy);
+        drop((filled(sim, &pool, 8 * MIB, &done, 1), filled(sim, &pool, 16 * MIB, &busy, 2)));
+        sim.run_all();
+        assert_eq!(pool.trim_idle().unwrap(), 8 * MIB);
+        assert_eq!(sim.usage().memory, 16 * MIB);
+    });
+}
+
+#[test]
+fn blocks_go_back_from_a_thread_that_did_not_allocate_them() {
+    let other = sim_with(|_| {});
+    on_sim_with(
+        |config| config.ordinal = 1,
+        move |sim| {
+            let (pool, stream) = (pool(sim.device(), ""), sim.device().default_stream());
+            let block = std::thread::scope(|scope| scope.spawn(|| filled(sim, &pool, 4 * GIB, &stream, 1)).join());
+            drop(block.unwrap());
+            pool.trim().unwrap();
+            assert_eq!(sim.usage().memory, 0);
+            filled(sim, &pool, 4 * GIB, &stream, 2);
+            assert_eq!(other.calls(None), 0);
+        },
+    );
+}
+
+#[test]
+fn headroom_stays_free_for_other_libraries() {
+    for settings in ["headroom=512MiB", "headroom=512MiB,mode=chunks"] {
+        on_sim_with(
+            |config| config.memory = 12 * GIB,
+            move |sim| {
+                let (pool, [stream]) = (pool(sim.device(), settings), streams(sim.device()));
+                let mut blocks = Vec::new();
+                for bytes in [GIB, 100 * MIB, 3 * MIB, 512 * KIB] {
+                    blocks.extend(std::iter::from_fn(|| pool.alloc(bytes, &stream).ok()));
+                }
+                assert_eq!(refused(pool.alloc(MIB, &stream)).cause, Cause::DeviceFull);
+                assert!((512 * MIB..514 * MIB).contains(&sim.device().free_memory().unwrap()));
+
+                drop(blocks);
+                assert_eq!(pool.available_bytes().unwrap(), 12 * GIB - 512 * MIB);
+                assert!(sim.occupy(256 * MIB) && !sim.occupy(4 * GIB));
+                pool.trim().unwrap();
+                assert!(sim.occupy(4 * GIB));
+            },
+        );
+    }
+}
+
+#[test]
+fn a_lower_limit_releases_free_memory_and_spares_live_blocks() {
+    on_sim(|sim| {
+        let (pool, [stream]) = (pool(sim.device(), ""), streams(sim.device()));
+        let live = filled(sim, &pool, 32 * MIB, &stream, 1);
+        drop(filled(sim, &pool, 96 * MIB, &stream, 2));
+
+        pool.set_limit(Some(Amount::Bytes(64 * MIB))).unwrap();
+        assert!(sim.usage().memory <= 64 * MIB);
+        pool.set_limit(Some(Amount::Bytes(16 * MIB))).unwrap();
+        assert_eq!(sim.usage().memory, 32 * MIB);
+        assert_eq!(refused(pool.alloc(1, &stream)).cause, Cause::Limit);
+        expect(sim, &stream, &live, 1);
+
+        pool.set_limit(None).unwrap();
+        filled(sim, &pool, GIB, &stream, 3);
+    });
+}
+
+#[test]
+fn a_limit_in_percent_is_of_the_whole_device() {
+    on_sim_with(
+        |config| config.memory = GIB,
+        |sim| {
+            let (pool, [stream]) = (pool(sim.device(), "limit=25%"), streams(sim.device()));
+            assert_eq!(refused(pool.alloc(256 * MIB + 1, &stream)).limit, Some(256 * MIB));
+            pool.set_limit(Some(Amount::Percent(50.0))).unwrap();
+            filled(sim, &pool, 512 * MIB, &stream, 1);
+            for share in [-1.0, 100.5, f64::NAN] {
+                assert!(matches!(pool.set_limit(Some(Amount::Percent(share))), Err(Error::Setting { .. })));
+            }
+            assert_eq!(pool.stats().limit, Some(512 * MIB));
+        },
+    );
+}
+
+#[test]
+fn a_reserve_is_taken_up_front_and_kept_until_a_trim() {
+    for settings in ["reserve=64MiB", "reserve=64MiB,max_idle=0", "reserve=64MiB,mode=chunks"] {
+        on_sim(move |sim| {
+            let (pool, [stream]) = (pool(sim.device(), settings), streams(sim.device()));
+            assert_eq!(sim.usage().memory, 64 * MIB);
+            let growth = || sim.calls(Some(Call::CreatePage)) + sim.calls(Some(Call::AllocChunk));
+            let before = growth();
+            drop([0; 4].map(|_| pool.alloc(16 * MIB, &stream).unwrap()));
+            assert_eq!((growth(), sim.usage().memory), (before, 64 * MIB));
+            assert_eq!(pool.trim().unwrap(), 64 * MIB);
+        });
+    }
+}
+
+#[test]
+fn a_reserve_that_fills_the_limit_still_serves_small_blocks() {
+    for settings in ["reserve=64MiB,limit=64MiB", "reserve=64MiB,limit=64MiB,mode=chunks"] {
+        on_sim(move |sim| {
+            let (pool, [stream]) = (pool(sim.device(), settings), streams(sim.device()));
+            let blocks = [32 * MIB, 100, 16 * MIB, MIB].map(|bytes| filled(sim, &pool, bytes, &stream, 1));
+            assert_disjoint(&blocks);
+        });
+    }
+}
+
+#[test]
+fn a_reserve_that_the_device_cannot_give_fails_and_takes_nothing() {
+    on_sim_with(
+        |config| config.memory = 64 * MIB,
+        |sim| {
+            assert_eq!(refused(Pool::with_config(sim.device(), &"reserve=128M".parse().unwrap())).requested, 128 * MIB)
+        },
+    );
+}
+
+#[test]
+fn free_memory_above_the_idle_ceiling_goes_back_at_the_free() {
+    for settings in ["max_idle=32MiB", "max_idle=32MiB,mode=chunks"] {
+        on_sim_with(
+            |config| config.runs_at_once = true,
+            move |sim| {
+                let (pool, [stream]) = (pool(sim.device(), settings), streams(sim.device()));
+                for block in [0; 16].map(|_| filled(sim, &pool, 16 * MIB, &stream, 1)) {
+                    drop(block);
+                    assert!(sim.usage().memory <= pool.stats().live_bytes + 32 * MIB);
+                }
+                assert_eq!(sim.usage().memory, 32 * MIB);
+            },
+        );
+    }
+}
+
+#[test]
+fn a_full_device_takes_free_memory_from_its_other_pool() {
+    for neighbour in ["", "mode=chunks", "reserve=192MiB"] {
+        on_sim_with(
+            |config| config.memory = 256 * MIB,
+            move |sim| {
+                let (pools, streams) =
+                    ([pool(sim.device(), neighbour), pool(sim.device(), "")], streams::<2>(sim.device()));
+                for round in 0..6 {
+                    let (pool, stream) = (&pools[round % 2], &streams[round % 2]);
+                    let block = filled(sim, pool, 192 * MIB, stream, round as u8);
+                    assert_eq!(refused(pools[1 - round % 2].alloc(192 * MIB, stream)).cause, Cause::DeviceFull);
+                    expect(sim, stream, &block, round as u8);
+                }
+            },
+        );
+    }
+}

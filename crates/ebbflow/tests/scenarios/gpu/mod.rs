@@ -1,0 +1,8 @@
+//! What only a real driver can show.
+
+mod capture;
+mod contexts;
+mod driver;
+mod memory;
+mod process;
+mod streams;

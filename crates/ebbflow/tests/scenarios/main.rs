@@ -1,0 +1,26 @@
+//! The pool as a user meets it, through the public API alone.
+//!
+//! The tests in `gpu` need one: `cargo test --test scenarios -- --ignored --test-threads=1`.
+
+mod arenas;
+mod buffers;
+mod capture;
+mod devices;
+mod failures;
+mod gathering;
+mod giving_back;
+#[cfg(target_os = "linux")]
+mod gpu;
+mod handlers;
+mod modes;
+mod out_of_memory;
+#[cfg(unix)]
+mod process;
+mod rig;
+mod settings;
+mod sharing;
+mod sizes;
+mod sleep;
+mod stats;
+mod steady_state;
+mod streams;

@@ -1,0 +1,122 @@
+//! Exit and fork. Each test runs itself again in a process of its own.
+
+use crate::rig::*;
+use ebbflow::{Block, Buffer, Device, Error, Pool};
+use std::cell::RefCell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Mutex, OnceLock};
+use std::time::Duration;
+
+const CHILD: &str = "EBBFLOW_TEST_CHILD";
+const RAN: &str = "the child ran";
+
+/// Runs `body` in `runs` processes at once, each with its number. `test` is the calling test's full name.
+pub fn in_own_processes(test: &str, runs: usize, body: impl FnOnce(usize)) {
+    if let Ok(run) = std::env::var(CHILD) {
+        println!("{RAN}");
+        // SAFETY: takes no pointer. The signal ends a child that hangs.
+        unsafe { libc::alarm(60) };
+        return body(run.parse().unwrap());
+    }
+    let spawn = |run: usize| {
+        let mut command = Command::new(std::env::current_exe().unwrap());
+        command.args([test, "--exact", "--include-ignored", "--nocapture"]).env(CHILD, run.to_string());
+        command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+    };
+    for child in (0..runs).map(spawn).collect::<Vec<_>>() {
+        let output = child.wait_with_output().unwrap();
+        let ran = String::from_utf8_lossy(&output.stdout).contains(RAN);
+        assert!(ran && output.status.success() && output.stderr.is_empty(), "{output:?}");
+    }
+}
+
+/// Runs `body` in a forked copy of this process, and checks that it ends well.
+fn in_fork(body: impl FnOnce()) {
+    // SAFETY: the child runs only `body`, and the C library keeps its heap usable across a fork.
+    let child = unsafe { libc::fork() };
+    assert!(child >= 0);
+    if child == 0 {
+        // SAFETY: neither call takes a pointer. The signal ends a child that hangs.
+        unsafe {
+            libc::alarm(30);
+            libc::_exit(catch_unwind(AssertUnwindSafe(body)).is_err().into());
+        }
+    }
+    let mut status = -1;
+    // SAFETY: writes one integer.
+    assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+}
+
+/// Leaves blocks in a global, a thread-local and an exit handler, with work queued. Odd runs call `exit`.
+pub fn leave_with_work_queued(open: fn() -> Device, run: usize) {
+    static POOL: OnceLock<Pool> = OnceLock::new();
+    static DROPPED_LAST: Mutex<Option<Buffer<u8>>> = Mutex::new(None);
+    thread_local!(static BLOCK: RefCell<Option<Block>> = const { RefCell::new(None) });
+    extern "C" fn at_exit() {
+        DROPPED_LAST.lock().unwrap().take();
+    }
+    // SAFETY: the handler is a plain function. Registered before the driver's, it runs after the driver has gone.
+    unsafe { libc::atexit(at_exit) };
+
+    let device = open();
+    let (global, [stream]) = (POOL.get_or_init(|| pool(&device, "")), streams(&device));
+    BLOCK.set(Some(global.alloc(MIB, &stream).unwrap()));
+    stream.run_on_host(|| std::thread::sleep(Duration::from_millis(20))).unwrap();
+    *DROPPED_LAST.lock().unwrap() = Some(Buffer::zeroed(&pool(&device, ""), 8 << 20, &stream).unwrap());
+    let _on_the_stack = Buffer::<u8>::zeroed(global, 8 << 20, &stream).unwrap();
+    if run % 2 == 1 {
+        std::process::exit(0);
+    }
+}
+
+/// Forks before the device is opened, and then again and again while another thread keeps taking the pool's lock.
+pub fn fork_early_and_late(open: fn() -> Device, forks: usize) {
+    in_fork(|| {
+        let device = open();
+        let buffer = Buffer::from_slice(&pool(&device, ""), &[1, 2, 3], &device.default_stream()).unwrap();
+        assert_eq!(buffer.to_vec().unwrap(), [1, 2, 3]);
+    });
+
+    let device = open();
+    let (busy, [stream]) = (pool(&device, ""), streams(&device));
+    let values = vec![7u8; 4 << 20];
+    let mut inherited = Some((Buffer::from_slice(&busy, &values, &stream).unwrap(), busy.arena().unwrap()));
+    let done = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !done.load(Relaxed) {
+                drop(busy.alloc(KIB, &stream).unwrap());
+            }
+        });
+        let child = |inherited: Option<(Buffer<u8>, _)>| {
+            let calls = device.stats().driver_calls;
+            assert!(matches!(inherited.as_ref().unwrap().0.to_vec(), Err(Error::Forked)));
+            drop(inherited);
+            assert!(matches!(busy.alloc(KIB, &stream), Err(Error::Forked)));
+            assert!(matches!(busy.trim(), Err(Error::Forked)));
+            assert!(matches!(Pool::new(&device), Err(Error::Forked)));
+            assert_eq!((busy.stats().live_bytes, device.stats().driver_calls), (0, calls));
+        };
+        let outcome = catch_unwind(AssertUnwindSafe(|| (0..forks).for_each(|_| in_fork(|| child(inherited.take())))));
+        done.store(true, Relaxed);
+        outcome.unwrap();
+    });
+    assert!(inherited.unwrap().0.to_vec().unwrap() == values);
+}
+
+#[test]
+fn exit_with_live_blocks_and_queued_work_is_quiet() {
+    in_own_processes("process::exit_with_live_blocks_and_queued_work_is_quiet", 20, |run| {
+        leave_with_work_queued(Device::host, run);
+    });
+}
+
+#[test]
+fn a_forked_child_gets_errors_and_leaves_the_parents_memory_alone() {
+    in_own_processes("process::a_forked_child_gets_errors_and_leaves_the_parents_memory_alone", 1, |_| {
+        fork_early_and_late(Device::host, 30);
+        fork_early_and_late(|| sim_with(|_| {}).device().clone(), 30);
+    });
+}
