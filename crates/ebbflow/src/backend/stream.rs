@@ -53,8 +53,9 @@ struct Inner {
 
 /// A queue of work on a device. Clones are cheap and refer to the same stream.
 ///
-/// A graph capture on any stream but a [borrowed](Stream::borrow) one must be announced with
-/// [`Arena::begin_capture`](crate::Arena::begin_capture), because allocation does not ask the driver.
+/// Every graph capture on the device must be announced with [`Arena::begin_capture`](crate::Arena::begin_capture).
+/// Otherwise the pool may ruin it, or hand the graph memory that is reused. Only on a [borrowed](Stream::borrow)
+/// stream does the pool notice an unannounced capture, and refuse to allocate.
 #[derive(Clone)]
 pub struct Stream(Arc<Inner>);
 

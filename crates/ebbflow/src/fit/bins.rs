@@ -55,11 +55,11 @@ impl Bins {
         self.summary &= !(u64::from(*word == 0) << (bin / 64));
     }
 
-    /// The lowest occupied bin above `bin`.
+    /// The lowest occupied bin that is not below `bin`.
     #[inline(always)]
-    pub fn above(&self, bin: usize) -> Option<usize> {
+    pub fn first_from(&self, bin: usize) -> Option<usize> {
         let index = bin / 64 % WORDS;
-        let near = self.words[index] & (!1 << (bin % 64));
+        let near = self.words[index] & (!0 << (bin % 64));
         if near != 0 {
             return Some(index * 64 + near.trailing_zeros() as usize);
         }

@@ -10,10 +10,12 @@
 //! ```
 
 mod bins;
+mod nodes;
 #[cfg(test)]
 mod tests;
 
 use bins::{Bins, bin_of};
+use nodes::{BLANK, Editor, IN_USE, NIL, Node};
 
 /// A node. The id of a node in use stays valid until it is given back, fused or removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,28 +56,6 @@ impl Span {
         self.end - self.start
     }
 }
-
-/// Node 0 is a sentinel, always in use and of length 0. Links to it may be written but mean nothing.
-const NIL: u32 = 0;
-const IN_USE: u32 = u32::MAX;
-
-#[derive(Clone, Copy)]
-struct Node {
-    start: u64,
-    len: u64,
-    stamp: u64,
-    /// Neighbours by address.
-    left: u32,
-    right: u32,
-    /// Neighbours in a bin. `next` also chains spare nodes.
-    prev: u32,
-    next: u32,
-    list: u32,
-    bin: u32,
-}
-
-const BLANK: Node =
-    Node { start: 0, len: 0, stamp: 0, left: NIL, right: NIL, prev: NIL, next: NIL, list: IN_USE, bin: 0 };
 
 struct List {
     merge: Merge,
@@ -121,7 +101,10 @@ impl Fit {
 
     /// Adds a range as one node in use. It never merges with another range, even an adjacent one.
     pub fn add_range(&mut self, start: u64, len: u64) -> NodeId {
-        NodeId(self.new_node(Node { start, len, ..BLANK }))
+        let mut nodes = self.edit_with_spare().0;
+        let id = nodes.take_spare();
+        *nodes.at(id) = Node { start, len, ..BLANK };
+        NodeId(id)
     }
 
     /// Whether `node` covers the whole of its range.
@@ -133,67 +116,64 @@ impl Fit {
     /// Forgets a range that is one node in use.
     pub fn remove_range(&mut self, node: NodeId) {
         debug_assert!(self.is_whole_range(node));
-        self.recycle(node.0);
+        self.edit().0.recycle(node.0);
     }
 
     /// A hole of at least `len` bytes, close to the smallest such. It can overlook one that is less than
     /// 3% larger than `len`; [`Fit::holes`] does not. `len` is not zero.
     #[inline(always)]
     pub fn find(&self, list: ListId, len: u64) -> Option<NodeId> {
-        let bins = &self.lists[list.0 as usize].bins;
-        let bin = bin_of(len);
-        let first = bins.head(bin);
-        if self.nodes[first as usize].len >= len {
-            return Some(NodeId(first));
-        }
-        Some(NodeId(bins.head(bins.above(bin)?)))
+        nodes::find(&self.nodes, &self.lists[list.0 as usize].bins, len).map(|(hole, _)| NodeId(hole))
     }
 
     /// Takes `len` bytes from the front of the hole that [`Fit::find`] picks. Returns the node and its start.
     #[inline(always)]
     pub fn take(&mut self, list: ListId, len: u64) -> Option<(NodeId, u64)> {
-        let hole = self.find(list, len)?.0;
-        let Node { start, len: available, next, bin, .. } = self.nodes[hole as usize];
-        self.lists[list.0 as usize].bins.pop(bin as usize, next);
-        self.nodes[next as usize].prev = NIL;
+        let (mut nodes, lists) = self.edit_with_spare();
+        let bins = &mut lists[list.0 as usize].bins;
+        let (hole, bin) = nodes::find(nodes.all, bins, len)?;
+        let node = nodes.at(hole);
+        let (start, available, next) = (node.start, node.len, node.next);
+        node.list = IN_USE;
+        bins.pop(bin, next);
+        nodes.at(next).prev = NIL;
         if available > len {
-            let rest = self.cut(hole, len);
-            self.link(rest, list.0, available - len);
+            let rest = nodes.cut(hole, len);
+            nodes.link(rest, list.0, bins, available - len);
         }
-        self.nodes[hole as usize].list = IN_USE;
         Some((NodeId(hole), start))
     }
 
     /// Turns a node in use into a hole of `list`, merging it with its neighbours there.
     #[inline(always)]
     pub fn give(&mut self, node: NodeId, list: ListId, mut stamp: u64) {
-        let always = self.lists[list.0 as usize].merge == Merge::Always;
+        let (mut nodes, lists) = self.edit();
+        let List { merge, bins } = &mut lists[list.0 as usize];
+        let merges = |other: &Node, stamp| other.list == list.0 && (*merge == Merge::Always || other.stamp == stamp);
         let mut id = node.0;
-        let Node { left, right, list: state, .. } = self.nodes[id as usize];
-        debug_assert!(id != NIL && state == IN_USE);
-        let after = &self.nodes[right as usize];
-        if after.list == list.0 && (always || after.stamp == stamp) {
-            stamp = stamp.max(after.stamp);
-            self.unlink(right);
-            self.absorb(id, right);
+        let freed = nodes.at(id);
+        debug_assert!(id != NIL && freed.list == IN_USE);
+        let (left, right, mut len) = (freed.left, freed.right, freed.len);
+        if merges(nodes.at(right), stamp) {
+            stamp = stamp.max(nodes.at(right).stamp);
+            nodes.unlink(right, bins);
+            len = nodes.absorb(id, right);
         }
-        let before = &self.nodes[left as usize];
-        if before.list == list.0 && (always || before.stamp == stamp) {
-            stamp = stamp.max(before.stamp);
-            self.unlink(left);
-            self.absorb(left, id);
+        if merges(nodes.at(left), stamp) {
+            stamp = stamp.max(nodes.at(left).stamp);
+            nodes.unlink(left, bins);
+            len = nodes.absorb(left, id);
             id = left;
         }
-        let merged = &mut self.nodes[id as usize];
-        merged.stamp = stamp;
-        let len = merged.len;
-        self.link(id, list.0, len);
+        nodes.at(id).stamp = stamp;
+        nodes.link(id, list.0, bins, len);
     }
 
     /// Puts a whole hole in use.
     pub fn claim(&mut self, hole: NodeId) {
-        self.unlink(hole.0);
-        self.nodes[hole.0 as usize].list = IN_USE;
+        let (mut nodes, lists) = self.edit();
+        let list = std::mem::replace(&mut nodes.at(hole.0).list, IN_USE);
+        nodes.unlink(hole.0, &mut lists[list as usize].bins);
     }
 
     /// Puts `start..end` in use as one node. It must be covered by holes, of any lists, that are `from` or
@@ -207,30 +187,37 @@ impl Fit {
         while self.span(carved).end < end {
             let next = self.span(NodeId(self.nodes[carved.0 as usize].right));
             let part = self.carve_one(next, next.start, end);
-            self.absorb(carved.0, part.0);
+            self.edit().0.absorb(carved.0, part.0);
         }
         carved
     }
 
     fn carve_one(&mut self, hole: Span, start: u64, end: u64) -> NodeId {
         let list = self.nodes[hole.node.0 as usize].list;
-        let mut id = hole.node.0;
-        self.unlink(id);
+        self.claim(hole.node);
+        let mut carved = hole.node;
         if start > hole.start {
-            id = self.cut(hole.node.0, start - hole.start);
-            self.link(hole.node.0, list, start - hole.start);
+            carved = self.split(hole.node, start - hole.start);
+            self.relink(hole.node, list, start - hole.start);
         }
         if end < hole.end {
-            let rest = self.cut(id, end - start);
-            self.link(rest, list, hole.end - end);
+            let rest = self.split(carved, end - start);
+            self.relink(rest, list, hole.end - end);
         }
-        self.nodes[id as usize].list = IN_USE;
-        NodeId(id)
+        carved
+    }
+
+    fn relink(&mut self, node: NodeId, list: u32, len: u64) {
+        let (mut nodes, lists) = self.edit();
+        nodes.link(node.0, list, &mut lists[list as usize].bins, len);
     }
 
     /// Shortens a node in use to `len` bytes and returns the rest, also in use.
     pub fn split(&mut self, node: NodeId, len: u64) -> NodeId {
-        NodeId(self.cut(node.0, len))
+        let mut nodes = self.edit_with_spare().0;
+        let rest = nodes.cut(node.0, len);
+        nodes.at(rest).list = IN_USE;
+        NodeId(rest)
     }
 
     pub fn span(&self, node: NodeId) -> Span {
@@ -253,7 +240,7 @@ impl Fit {
     /// Every hole of `list` with at least `min_len` bytes, roughly from small to large.
     pub fn holes(&self, list: ListId, min_len: u64) -> impl Iterator<Item = Span> {
         let bins = &self.lists[list.0 as usize].bins;
-        std::iter::successors(Some(bin_of(min_len)), |&bin| bins.above(bin))
+        std::iter::successors(Some(bin_of(min_len)), |&bin| bins.first_from(bin + 1))
             .flat_map(|bin| {
                 std::iter::successors(self.neighbour(bins.head(bin)), |hole| {
                     self.neighbour(self.nodes[hole.node.0 as usize].next)
@@ -262,69 +249,22 @@ impl Fit {
             .filter(move |hole| hole.len() >= min_len)
     }
 
-    /// Splits an unlinked node after `len` bytes and returns the second part, a copy in all else.
     #[inline(always)]
-    fn cut(&mut self, id: u32, len: u64) -> u32 {
-        let whole = self.nodes[id as usize];
-        debug_assert!(0 < len && len < whole.len);
-        let rest = self.new_node(Node { start: whole.start + len, len: whole.len - len, left: id, ..whole });
-        self.nodes[whole.right as usize].left = rest;
-        let first = &mut self.nodes[id as usize];
-        first.len = len;
-        first.right = rest;
-        rest
-    }
-
-    /// Extends `left` over its unlinked neighbour `right`.
-    #[inline(always)]
-    fn absorb(&mut self, left: u32, right: u32) {
-        let Node { len, right: beyond, .. } = self.nodes[right as usize];
-        let node = &mut self.nodes[left as usize];
-        node.len += len;
-        node.right = beyond;
-        self.nodes[beyond as usize].left = left;
-        self.recycle(right);
+    fn edit(&mut self) -> (Editor<'_>, &mut [List]) {
+        (Editor { all: &mut self.nodes, spare: &mut self.spare_node }, &mut self.lists)
     }
 
     #[inline(always)]
-    fn link(&mut self, id: u32, list: u32, len: u64) {
-        let bin = bin_of(len);
-        let next = self.lists[list as usize].bins.push(bin, id);
-        self.nodes[next as usize].prev = id;
-        let node = &mut self.nodes[id as usize];
-        (node.prev, node.next, node.list, node.bin) = (NIL, next, list, bin as u32);
-    }
-
-    #[inline(always)]
-    fn unlink(&mut self, id: u32) {
-        let Node { prev, next, list, bin, .. } = self.nodes[id as usize];
-        self.nodes[next as usize].prev = prev;
-        if prev == NIL {
-            self.lists[list as usize].bins.pop(bin as usize, next);
-        } else {
-            self.nodes[prev as usize].next = next;
-        }
-    }
-
-    #[inline(always)]
-    fn new_node(&mut self, node: Node) -> u32 {
+    fn edit_with_spare(&mut self) -> (Editor<'_>, &mut [List]) {
         if self.spare_node == NIL {
             self.add_spare_node();
         }
-        let id = self.spare_node;
-        self.spare_node = std::mem::replace(&mut self.nodes[id as usize], node).next;
-        id
+        self.edit()
     }
 
     #[cold]
     fn add_spare_node(&mut self) {
         self.spare_node = self.nodes.len() as u32;
         self.nodes.push(BLANK);
-    }
-
-    #[inline(always)]
-    fn recycle(&mut self, id: u32) {
-        self.nodes[id as usize].next = self.spare_node;
-        self.spare_node = id;
     }
 }

@@ -63,7 +63,7 @@ impl Arena {
         if !core.home.lock().is_frozen(self.id()) {
             return Err(Error::InvalidArgument("addresses can be chosen only in a frozen arena".into()));
         }
-        if address % core.alignment != 0 || bytes == 0 {
+        if !address.is_multiple_of(core.alignment) || bytes == 0 {
             return Err(Error::InvalidArgument(format!("no block of {bytes} bytes can start at {address:#x}")));
         }
         Miss::new(core, bytes, core.footprint(bytes, 1)?, Some(stream), Some(self.id()))?.serve_at(address)

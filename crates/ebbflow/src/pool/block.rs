@@ -135,6 +135,11 @@ impl Block {
     }
 
     #[inline(always)]
+    pub(super) fn repack(mut self) -> Self {
+        Self { home: self.home.take(), detail: self.detail.take(), ..self }
+    }
+
+    #[inline(always)]
     pub(super) fn lane(&self) -> LaneId {
         self.berth as LaneId >> 1
     }

@@ -43,7 +43,8 @@ pub struct Config {
     pub headroom: Option<Amount>,
     /// Memory taken when the pool is made, and kept until it is trimmed or needed elsewhere.
     pub reserve: Option<Amount>,
-    /// The most free memory that the pool keeps. For a GPU shared with other processes.
+    /// The most free memory that the pool keeps. For a GPU shared with other processes. The pool has no thread,
+    /// so memory whose work is unfinished at its free goes at a later free, or at a trim.
     pub max_idle: Option<Amount>,
     /// `None` picks pages where the device has them, else chunks.
     pub mode: Option<Mode>,

@@ -42,19 +42,28 @@ impl State {
     /// Whether `stream` starts a new turn. Polling then lets it build on all that the streams before it have left,
     /// where it would otherwise scatter its blocks over whatever scraps happen to be idle.
     pub fn takes_over(&mut self, stream: Option<StreamKey>) -> bool {
-        std::mem::replace(&mut self.last_to_miss, stream) != stream && self.ration.take(self.counts.allocations)
+        let starts =
+            std::mem::replace(&mut self.last_to_miss, stream) != stream && self.ration.take(self.counts.allocations);
+        self.turns += usize::from(starts);
+        starts
     }
 
-    /// The oldest fence, up to `stamp`, that holes in arenas that are not frozen still wait for.
-    fn oldest_fence(&self, stamp: u64) -> Option<(StreamKey, u64, Fence)> {
-        let lanes = self.lanes.iter().filter(|(_, lane)| self.has_holes(lane) && !self.is_frozen(lane.key.arena));
-        let fences = lanes.flat_map(|(_, lane)| {
-            lane.key.streams().filter(|&stream| self.passed(stream) < lane.last_free).filter_map(|stream| {
-                self.timelines.get(&stream)?.fences.front().map(|(covered, fence)| (stream, *covered, fence))
-            })
+    /// The next fence, up to `stamp`, of the stream most worth waiting for: the oldest among those that hold back
+    /// `wanted` bytes, or else that of the stream that holds back most. A stalled bystander so comes last.
+    fn best_fence(&self, stamp: u64, wanted: u64) -> Option<(StreamKey, u64, Fence)> {
+        let mut held_back = BTreeMap::<StreamKey, u64>::new();
+        for (_, lane) in self.lanes.iter().filter(|(_, lane)| !self.is_frozen(lane.key.arena)) {
+            for hole in lane.lists.iter().flat_map(|&list| self.fit.holes(list, 0)) {
+                for stream in lane.key.streams().filter(|&stream| self.passed(stream) < hole.stamp) {
+                    *held_back.entry(stream).or_default() += hole.len();
+                }
+            }
+        }
+        let fences = held_back.into_iter().filter_map(|(stream, bytes)| {
+            let (covered, fence) = self.timelines.get(&stream)?.fences.front().filter(|next| next.0 <= stamp)?;
+            Some(((wanted.saturating_sub(bytes), *covered), stream, fence))
         });
-        let (stream, covered, fence) = fences.filter(|fence| fence.1 <= stamp).min_by_key(|fence| fence.1)?;
-        Some((stream, covered, fence.clone()))
+        fences.min_by_key(|(rank, ..)| *rank).map(|((_, covered), stream, fence)| (stream, covered, fence.clone()))
     }
 
     fn pass(&mut self, stream: StreamKey, stamp: u64) {
@@ -129,9 +138,9 @@ impl Core {
         }
     }
 
-    /// Blocks on the oldest fence up to `stamp` that holds memory back. Returns whether there was one.
-    pub fn wait_for_oldest(&self, stamp: u64) -> Result<bool> {
-        let Some((stream, covered, fence)) = self.home.lock().oldest_fence(stamp) else { return Ok(false) };
+    /// Blocks on one fence up to `stamp`, in the hope of `wanted` bytes. Returns whether there was one.
+    pub fn wait_for_one(&self, stamp: u64, wanted: u64) -> Result<bool> {
+        let Some((stream, covered, fence)) = self.home.lock().best_fence(stamp, wanted) else { return Ok(false) };
         fence.wait()?;
         let mut state = self.home.lock();
         state.pass(stream, covered);

@@ -36,7 +36,9 @@ impl State {
 impl Core {
     /// Fails as the driver would if `len` more bytes would eat into the headroom.
     fn check_headroom(&self, len: u64) -> Result<()> {
-        if (self.headroom > 0 || len >= policy::LARGE_GROWTH) && self.device_room()? < len {
+        if (self.headroom > 0 || len >= policy::LARGE_GROWTH)
+            && self.device.free_memory()? < len.saturating_add(self.headroom)
+        {
             return Err(DriverErrorKind::Exhausted.error("growing the pool", 0, "too little memory is free"));
         }
         Ok(())
@@ -93,6 +95,8 @@ impl Core {
             self.device.retry_leftovers()?;
             self.check_headroom(charge.len())?;
             let pages = sizes.iter().map(|&len| Page::new(charge.split_off(len))).collect::<Result<Vec<_>>>()?;
+            // Another thread may have grown at the same time.
+            self.check_headroom(0)?;
             region.map_or(Ok(Vec::new()), |region| region.map(vacant.start, &pages, &peers))
         };
         let mappings = create();
@@ -132,6 +136,7 @@ impl Core {
         drop(state);
         self.check_headroom(len)?;
         let chunk = Chunk::new(charge)?;
+        self.check_headroom(0)?;
 
         let mut state = self.home.lock();
         let node = state.fit.add_range(chunk.address(), len);

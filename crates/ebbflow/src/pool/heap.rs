@@ -52,6 +52,10 @@ impl Slot {
         }
     }
 
+    pub fn held(&self) -> u64 {
+        if matches!(self.backing, Backing::Dropped) { 0 } else { self.len }
+    }
+
     pub fn is_chunk(&self) -> bool {
         matches!(self.backing, Backing::Chunk(_))
     }
@@ -118,12 +122,14 @@ pub(super) struct ArenaState {
     pub views: Views,
     pub phase: Phase,
     pub pages_dropped: bool,
+    /// Allocations under way in it, which keep it from being forgotten.
+    pub visitors: usize,
 }
 
 impl ArenaState {
     pub fn new(fit: &mut Fit) -> Self {
         let heaps = [Heap::new(fit), Heap::new(fit)];
-        Self { heaps, views: Views::default(), phase: Phase::Open, pages_dropped: false }
+        Self { heaps, views: Views::default(), phase: Phase::Open, pages_dropped: false, visitors: 0 }
     }
 
     pub fn heap(&self, class: Class) -> &Heap {
@@ -136,7 +142,11 @@ impl ArenaState {
 
     /// Whether its free pages may go back to the driver.
     pub fn can_release(&self) -> bool {
-        self.phase != Phase::Frozen && !self.pages_dropped
+        match self.phase {
+            Phase::Open => !self.pages_dropped,
+            Phase::Frozen => false,
+            Phase::Closed { .. } => true,
+        }
     }
 
     pub fn slots(&self) -> impl Iterator<Item = (&u64, &Slot)> {
@@ -144,6 +154,6 @@ impl ArenaState {
     }
 
     pub fn held(&self) -> u64 {
-        if self.pages_dropped { 0 } else { self.slots().map(|(_, slot)| slot.len).sum() }
+        self.slots().map(|(_, slot)| slot.held()).sum()
     }
 }

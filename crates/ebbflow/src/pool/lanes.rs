@@ -203,6 +203,7 @@ impl State {
         let (fit, lanes) = (&mut self.fit, &self.lanes);
         self.arenas.retain(|id, arena| {
             let keep = !matches!(arena.phase, Phase::Closed { .. })
+                || arena.visitors > 0
                 || arena.heaps.iter().any(|heap| !heap.slots.is_empty() || !heap.regions.is_empty())
                 || lanes.iter().any(|(_, lane)| lane.key.arena == id);
             for heap in arena.heaps.iter().filter(|_| !keep) {

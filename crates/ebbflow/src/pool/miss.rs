@@ -136,7 +136,7 @@ impl<'a> Miss<'a> {
         let (peak, limit) = (state.peak_with(bytes), state.limit.unwrap_or(u64::MAX));
         let most = limit.min(self.core.device.info().total_memory);
         // A request that cannot fit must not flush the cache or tie streams together.
-        if state.counts.live.saturating_add(len) > most {
+        if state.resident_live().saturating_add(len) > most {
             return Ok(Err(len));
         }
         drop(state);
@@ -151,7 +151,7 @@ impl<'a> Miss<'a> {
         let _alone = self.core.alone();
         self.core.poll(Scope::Everything)?;
         self.standing.horizon = self.farthest_horizon();
-        self.steps(u64::MAX)
+        self.steps(u64::MAX).or_else(|error| if error.is_exhausted() { Ok(Err(len)) } else { Err(error) })
     }
 
     fn scope(&self) -> Scope {
@@ -176,7 +176,7 @@ impl<'a> Miss<'a> {
         let frozen = state.is_frozen(self.terms.arena);
         drop(state);
         if self.stream.is_none() && !frozen {
-            while self.core.wait_for_oldest(now)? {
+            while self.core.wait_for_one(now, self.terms.len)? {
                 or_shortage!(self.attempt(cap));
             }
         }
@@ -207,12 +207,12 @@ impl<'a> Miss<'a> {
             let device_is_full = self.device_cap < self.core.home.lock().limit.unwrap_or(u64::MAX);
             if device_is_full && asked_neighbours < 2 {
                 let wait = asked_neighbours == 1;
-                if !wait || !self.core.wait_for_oldest(now)? {
+                if !wait || !self.core.wait_for_one(now, shortage)? {
                     self.core.ask_neighbours(shortage, wait);
                     self.device_cap = u64::MAX;
                     asked_neighbours += 1;
                 }
-            } else if !self.core.wait_for_oldest(now)? {
+            } else if !self.core.wait_for_one(now, shortage)? {
                 return Ok(Err(shortage));
             }
         }
@@ -349,5 +349,13 @@ impl<'a> Miss<'a> {
         let plain = view.is_none() && arena == MAIN_ARENA && self.stream.is_some();
         let detail = (!plain).then(|| Box::new(Detail { view, marks: Vec::new() }));
         Block::new(self.core.home, address, bytes, node, lane, class, detail)
+    }
+}
+
+impl Drop for Miss<'_> {
+    fn drop(&mut self) {
+        if self.terms.arena != MAIN_ARENA {
+            self.core.home.lock().arenas[self.terms.arena].visitors -= 1;
+        }
     }
 }

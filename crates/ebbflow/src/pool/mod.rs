@@ -145,7 +145,7 @@ impl Pool {
     ///
     /// If the stream has freed enough before, this makes no driver call. It blocks the host only to release
     /// chunks, or when the alternative is to run out of memory.
-    #[inline]
+    #[inline(always)]
     pub fn alloc(&self, bytes: u64, stream: &Stream) -> Result<Block> {
         // This is zero, and so falls through, both for no bytes and for a size that wraps.
         let len = bytes.wrapping_add(self.mask) & !self.mask;
@@ -156,7 +156,8 @@ impl Pool {
                 return Ok(Block::new(self.home, address, bytes, node, lane, Class::of(len), None));
             }
         }
-        self.alloc_aligned(bytes, 1, stream)
+        // Unpacking keeps a hit's block in registers: it would otherwise share this result's place in memory.
+        Ok(self.alloc_aligned(bytes, 1, stream)?.repack())
     }
 
     /// Like [`Pool::alloc`], at a multiple of `alignment`, which is a power of two. Every block is aligned to

@@ -15,8 +15,8 @@ pub(super) const LARGE_GROWTH: u64 = GIB;
 pub(super) const MOST_FENCES: usize = 32;
 /// Lanes that may exist before unused ones are looked for.
 pub(super) const FEW_LANES: usize = 24;
-/// Allocations that make a stretch of work long enough to tidy up after.
-pub(super) const LONG_STRETCH: u64 = 1024;
+/// Turns for each stream that show that streams pass memory around, and do not each keep their own.
+pub(super) const MANY_TURNS: usize = 4;
 /// Times that handlers may ask to retry one request.
 pub(super) const MOST_RETRIES: usize = 16;
 

@@ -71,7 +71,7 @@ impl State {
                 && (chunks || !slot.is_chunk())
             {
                 (start, is_chunk) = (at, slot.is_chunk());
-                *wanted = wanted.saturating_sub(slot.len);
+                *wanted = wanted.saturating_sub(slot.held());
                 surplus.slots.extend(heap.slots.remove(&at));
             }
             if start < whole.end {
@@ -110,7 +110,7 @@ impl Core {
             heaps.into_iter().rev().map(|heap| (heap, state.evict(heap, &mut missing, chunks, &mut surplus))).collect();
         drop(state);
 
-        let released = surplus.slots.iter().map(|slot| slot.len).sum();
+        let released = surplus.slots.iter().map(Slot::held).sum();
         drop(surplus);
 
         let state = &mut *self.home.lock();

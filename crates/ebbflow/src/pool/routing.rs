@@ -43,21 +43,24 @@ impl Routes {
         self.routes.iter().any(|(_, source, _)| matches!(source, Source::Capture(_)))
     }
 
-    fn origins(&self) -> Vec<(Stream, ArenaId)> {
-        let origin = |(_, source, arena): &(u64, Source, ArenaId)| match source {
-            Source::Capture(Some(stream)) => Some((stream.clone(), *arena)),
+    /// The streams that captures began on, each with the id of its route.
+    fn origins(&self) -> Vec<(u64, Stream)> {
+        let origin = |(id, source, _): &(u64, Source, ArenaId)| match source {
+            Source::Capture(Some(stream)) => Some((*id, stream.clone())),
             _ => None,
         };
         self.routes.iter().rev().filter_map(origin).collect()
     }
 
-    fn arena_for(&self, stream: Option<StreamKey>) -> ArenaId {
-        let matches = |source: &Source| match source {
+    /// A capture that the stream has `joined` comes before any other route.
+    fn arena_for(&self, stream: Option<StreamKey>, joined: Option<u64>) -> ArenaId {
+        let matches = |(id, source, _): &&(u64, Source, ArenaId)| match source {
+            _ if joined.is_some() => joined == Some(*id),
             Source::Stream(key) => stream == Some(*key),
             Source::Thread(thread) => *thread == std::thread::current().id(),
             Source::Capture(_) => false,
         };
-        self.routes.iter().rev().find(|(_, source, _)| matches(source)).map_or(MAIN_ARENA, |route| route.2)
+        self.routes.iter().rev().find(matches).map_or(MAIN_ARENA, |route| route.2)
     }
 }
 
@@ -78,7 +81,8 @@ impl Core {
         Ok((party, state))
     }
 
-    /// Who is allocating, and in which arena: `named`, or else the one routed to.
+    /// Who is allocating, and in which arena: `named`, or else the one routed to. The caller becomes a visitor
+    /// of any arena but the main one.
     pub fn route(&self, stream: Option<&Stream>, named: Option<ArenaId>) -> Result<(Option<Party>, ArenaId)> {
         let may_capture = self.home.lock().routes.has_capture();
         let (party, capture) = match stream {
@@ -86,22 +90,22 @@ impl Core {
             None => (None, CaptureState::None),
         };
         let is_capturing = matches!(capture, CaptureState::Active(_));
-        let mut arena = named;
+        let mut origins = Vec::new();
         if is_capturing && named.is_none() {
-            let origins = self.home.lock().routes.origins();
-            for (origin, target) in origins {
-                if arena.is_none() && origin.capture_state(&self.device)? == capture {
-                    arena = Some(target);
-                }
+            origins = self.home.lock().routes.origins();
+        }
+        let mut joined = None;
+        for (id, origin) in &origins {
+            if joined.is_none() && origin.capture_state(&self.device)? == capture {
+                joined = Some(*id);
             }
         }
-        let state = self.home.lock();
-        let arena = arena.unwrap_or_else(|| state.routes.arena_for(party.as_ref().map(|party| party.key)));
-        let unprotected = is_capturing && !state.is_frozen(arena);
-        drop(state);
-        if unprotected {
+        let mut state = self.home.lock();
+        let arena = named.unwrap_or_else(|| state.routes.arena_for(party.as_ref().map(|party| party.key), joined));
+        if is_capturing && !state.is_frozen(arena) {
             return Err(Error::Capturing("the stream's capture was not announced with Arena::begin_capture"));
         }
+        state.arenas[arena].visitors += usize::from(arena != MAIN_ARENA);
         Ok((party, arena))
     }
 }

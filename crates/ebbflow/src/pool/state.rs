@@ -40,8 +40,8 @@ pub(super) struct State {
     pub sweep_at: usize,
     pub last_to_miss: Option<StreamKey>,
     pub ration: policy::Ration,
-    /// The count of allocations when the pool last started afresh.
-    pub fresh_at: u64,
+    /// Times that a stream has taken over since the pool last started afresh.
+    pub turns: usize,
     pub timelines: BTreeMap<StreamKey, Timeline>,
     pub arenas: Slab<ArenaState>,
     pub routes: Routes,
@@ -91,15 +91,20 @@ impl State {
         self.counts.live.saturating_add(more).max(self.counts.peak_live).max(self.counts.earlier_peak)
     }
 
-    /// Whether a long stretch of work has just left the pool empty. Merging all lanes then keeps the next stretch
-    /// from inheriting this one's borders between streams.
+    /// Whether streams that took many turns have just left the pool empty. Merging all lanes then keeps the next
+    /// stretch of work from inheriting this one's borders between streams.
     pub fn starts_afresh(&mut self) -> bool {
-        let Counts { live, allocations, .. } = self.counts;
-        let starts = live == 0 && allocations - self.fresh_at >= policy::LONG_STRETCH && self.timelines.len() > 1;
+        let starts = self.counts.live == 0 && self.turns > policy::MANY_TURNS * self.timelines.len();
         if starts {
-            self.fresh_at = allocations;
+            self.turns = 0;
         }
         starts
+    }
+
+    /// Live bytes that have memory behind them, or a little less.
+    pub fn resident_live(&self) -> u64 {
+        let dropped = self.arenas.iter().filter(|(_, arena)| arena.pages_dropped).flat_map(|(_, arena)| arena.slots());
+        self.counts.live.saturating_sub(dropped.map(|(_, slot)| slot.len).sum())
     }
 
     pub fn is_frozen(&self, arena: ArenaId) -> bool {

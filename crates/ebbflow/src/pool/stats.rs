@@ -71,9 +71,10 @@ impl Pool {
     /// Bytes that the pool could still serve: its own free memory, plus what the device and the limit allow it
     /// to add. Does not block.
     pub fn available_bytes(&self) -> crate::Result<u64> {
-        let (device_room, stats) = (self.core()?.device_room()?, self.stats());
+        let core = self.core()?;
+        let (device_room, stats) = (core.device_room()?, self.stats());
         let most = stats.held_bytes.saturating_add(device_room).min(stats.limit.unwrap_or(u64::MAX));
-        Ok(most.saturating_sub(stats.live_bytes))
+        Ok(most.saturating_sub(core.home.lock().resident_live()))
     }
 }
 
@@ -109,8 +110,7 @@ impl Core {
             }
         }
         let (held, limit, total) = (self.tally.held(), state.limit, self.device.info().total_memory);
-        // The blocks of an arena that has dropped its pages are live, but hold nothing.
-        let live = state.counts.live.min(held.saturating_sub(cached + pending + withheld));
+        let live = state.resident_live().min(held.saturating_sub(cached + pending + withheld));
         let padding = held.saturating_sub(live + cached + pending + withheld);
         let on_device = device_free.map_or(total, |free| held.saturating_add(free.saturating_sub(self.headroom)));
         let most = on_device.min(limit.unwrap_or(u64::MAX));

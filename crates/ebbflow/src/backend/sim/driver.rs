@@ -266,7 +266,7 @@ impl Paging for Driver {
 
     fn create_page(&self, len: u64, features: PageFeatures) -> Result<RawPage> {
         self.call(Call::CreatePage, |machine| {
-            if len == 0 || self.info.page_size.is_none_or(|size| len % size != 0) {
+            if len == 0 || self.info.page_size.is_none_or(|size| !len.is_multiple_of(size)) {
                 return Err(Fault { kind: FaultKind::Misuse, detail: format!("{len} bytes is not a page size") }.into());
             }
             if features.rdma && machine.config.refuses_rdma {

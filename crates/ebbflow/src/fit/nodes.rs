@@ -1,0 +1,111 @@
+//! Nodes, and the edits of their links.
+//!
+//! These run on every allocation. They read and write single fields, because copying a node that was just
+//! edited stalls the processor, and they work on a slice, so that its length stays in a register.
+
+use super::bins::{Bins, bin_of};
+
+/// Node 0 is a sentinel, always in use and of length 0. Its links may be written but mean nothing.
+pub(super) const NIL: u32 = 0;
+pub(super) const IN_USE: u32 = u32::MAX;
+
+#[repr(align(64))]
+pub(super) struct Node {
+    pub start: u64,
+    pub len: u64,
+    pub stamp: u64,
+    /// Neighbours by address.
+    pub left: u32,
+    pub right: u32,
+    /// Neighbours in a bin. `next` also chains spare nodes.
+    pub prev: u32,
+    pub next: u32,
+    pub list: u32,
+    pub bin: u32,
+}
+
+pub(super) const BLANK: Node =
+    Node { start: 0, len: 0, stamp: 0, left: NIL, right: NIL, prev: NIL, next: NIL, list: IN_USE, bin: 0 };
+
+/// The first hole of the lowest bin where that is sure to have `len` bytes, and the bin.
+#[inline(always)]
+pub(super) fn find(nodes: &[Node], bins: &Bins, len: u64) -> Option<(u32, usize)> {
+    let own = bin_of(len);
+    // Which way this goes is unpredictable, so it is arithmetic and not a branch.
+    let too_short = nodes[bins.head(own) as usize].len < len;
+    let bin = bins.first_from(own + usize::from(too_short))?;
+    Some((bins.head(bin), bin))
+}
+
+pub(super) struct Editor<'a> {
+    pub all: &'a mut [Node],
+    pub spare: &'a mut u32,
+}
+
+impl Editor<'_> {
+    #[inline(always)]
+    pub fn at(&mut self, id: u32) -> &mut Node {
+        &mut self.all[id as usize]
+    }
+
+    /// There is a spare node.
+    #[inline(always)]
+    pub fn take_spare(&mut self) -> u32 {
+        let id = *self.spare;
+        *self.spare = self.at(id).next;
+        id
+    }
+
+    #[inline(always)]
+    pub fn recycle(&mut self, id: u32) {
+        self.all[id as usize].next = std::mem::replace(self.spare, id);
+    }
+
+    /// Splits an unlinked node after `len` bytes, and returns the second part for the caller to give a list.
+    #[inline(always)]
+    pub fn cut(&mut self, id: u32, len: u64) -> u32 {
+        let rest = self.take_spare();
+        let first = self.at(id);
+        debug_assert!(0 < len && len < first.len);
+        let (start, whole, stamp, right) = (first.start, first.len, first.stamp, first.right);
+        (first.len, first.right) = (len, rest);
+        self.at(right).left = rest;
+        let second = self.at(rest);
+        (second.start, second.len, second.stamp) = (start + len, whole - len, stamp);
+        (second.left, second.right) = (id, right);
+        rest
+    }
+
+    /// Extends `left` over its unlinked neighbour `right`, and returns its new length.
+    #[inline(always)]
+    pub fn absorb(&mut self, left: u32, right: u32) -> u64 {
+        let (more, beyond) = (self.at(right).len, self.at(right).right);
+        self.at(beyond).left = left;
+        self.recycle(right);
+        let node = self.at(left);
+        node.right = beyond;
+        node.len += more;
+        node.len
+    }
+
+    #[inline(always)]
+    pub fn link(&mut self, id: u32, list: u32, bins: &mut Bins, len: u64) {
+        let bin = bin_of(len);
+        let next = bins.push(bin, id);
+        self.at(next).prev = id;
+        let node = self.at(id);
+        (node.prev, node.next, node.list, node.bin) = (NIL, next, list, bin as u32);
+    }
+
+    #[inline(always)]
+    pub fn unlink(&mut self, id: u32, bins: &mut Bins) {
+        let node = self.at(id);
+        let (prev, next, bin) = (node.prev, node.next, node.bin);
+        self.at(next).prev = prev;
+        if prev == NIL {
+            bins.pop(bin as usize, next);
+        } else {
+            self.at(prev).next = next;
+        }
+    }
+}
