@@ -31,9 +31,11 @@ pub(super) const BLANK: Node =
 #[inline(always)]
 pub(super) fn find(nodes: &[Node], bins: &Bins, len: u64) -> Option<(u32, usize)> {
     let own = bin_of(len);
-    // Which way this goes is unpredictable, so it is arithmetic and not a branch.
-    let too_short = nodes[bins.head(own) as usize].len < len;
-    let bin = bins.first_from(own + usize::from(too_short))?;
+    let first = bins.head(own);
+    if nodes[first as usize].len >= len {
+        return Some((first, own));
+    }
+    let bin = bins.first_from(own + 1)?;
     Some((bins.head(bin), bin))
 }
 

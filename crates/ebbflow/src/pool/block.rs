@@ -146,7 +146,7 @@ impl Block {
 
     #[inline(always)]
     pub(super) fn class(&self) -> Class {
-        Class::BOTH[self.berth as usize & 1]
+        if self.berth & 1 == 0 { Class::Small } else { Class::Large }
     }
 
     pub(super) fn view(&self) -> Option<ViewId> {
@@ -190,7 +190,7 @@ impl Block {
 }
 
 impl Drop for Block {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         let Some(home) = self.home else { return };
         if home.is_inherited() {
