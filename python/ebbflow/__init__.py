@@ -1,0 +1,62 @@
+"""One GPU memory pool for PyTorch, CuPy and Numba."""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING, Literal
+
+from . import _imports, _native
+from ._native import Error, OutOfMemoryError, __version__
+from ._stats import LibraryStats, Stats, stats
+
+if TYPE_CHECKING:
+    from . import cupy as cupy
+    from . import numba as numba
+    from . import torch as torch
+
+__all__ = ["Error", "LibraryStats", "OutOfMemoryError", "Stats", "__version__", "install", "set_limit", "stats", "trim"]
+
+# Each adapter, and the module that it plugs into.
+_ADAPTERS = {"torch": "torch", "cupy": "cupy", "numba": "numba.cuda"}
+
+
+def install(*, limit: int | str | None = None, mode: Literal["pages", "chunks", "off"] | None = None) -> None:
+    """Puts PyTorch, CuPy and Numba on the pool: now if imported, else as soon as they are.
+
+    `limit` is as for `set_limit`. `None` leaves a setting as it is. Repeatable, imports no framework and does not
+    start CUDA. Blocks only while PyTorch's allocator is compiled, on first use.
+
+    Raises ValueError for a bad setting, and Error if a library already has memory of its own.
+    """
+    _native.configure(mode)
+    if limit is not None:
+        set_limit(limit)
+    _imports.when_imported({module: _installer(adapter) for adapter, module in _ADAPTERS.items()})
+
+
+def trim(device: int | None = None) -> int:
+    """Gives the free memory of one device, or of all, back to the driver, and returns how many bytes.
+
+    May block until work on that memory has finished. Does not start CUDA.
+    """
+    return _native.trim(device)
+
+
+def set_limit(limit: int | str | None, device: int | None = None) -> None:
+    """Caps what the pool holds on one device, or on each: bytes, or text such as "16GiB" or "80%".
+
+    `None` lifts the cap. A lower cap set through PyTorch or CuPy still applies. May block while free memory over
+    the cap is given back. Does not start CUDA.
+    """
+    _native.set_limit("user", limit, device)
+
+
+def _installer(adapter: str) -> _imports.Action:
+    return lambda: importlib.import_module(f"{__name__}.{adapter}").install()
+
+
+if not TYPE_CHECKING:  # A checker that saw this would accept any misspelt name.
+
+    def __getattr__(name: str) -> ModuleType:
+        if name in _ADAPTERS:
+            return importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

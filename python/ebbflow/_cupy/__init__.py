@@ -1,0 +1,1 @@
+"""The parts of `ebbflow.cupy` that need CuPy imported."""

@@ -1,0 +1,124 @@
+"""Numba's external memory manager plug-in."""
+
+import contextlib
+import ctypes
+import functools
+import gc
+import sys
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from numba.cuda.cudadrv import driver
+
+from . import _hooks, _native
+
+_CUDA_ERROR_OUT_OF_MEMORY = 2
+
+
+class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
+    """Device memory comes from the pool. Pinned, mapped and managed memory stay with Numba."""
+
+    interface_version = 1
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._deferred: list[_native.Block] = []
+
+    def initialize(self) -> None:
+        # Numba batches its own frees, each of which stalls the device, up to a share of this.
+        if not self.deallocations.memory_capacity:
+            self.deallocations.memory_capacity = driver.driver.cuMemGetInfo()[1]
+
+    def memalloc(self, size: int) -> Any:
+        block = self._allocate(int(size))
+        release = functools.partial(self._release, block)
+        address = ctypes.c_void_p(block.address)
+        pointer = driver.MemoryPointer(weakref.proxy(self.context), address, size, finalizer=release)
+        # The program's own exit handlers may still use the array.
+        pointer._finalizer.atexit = False
+        return pointer
+
+    def _allocate(self, size: int) -> _native.Block:
+        # Numba names no stream, so the block is idle now and its reuse waits for all streams.
+        with contextlib.suppress(_native.OutOfMemoryError):
+            return _native.Block("numba", self._device, size)
+        gc.collect()
+        self.deallocations.clear()
+        try:
+            return _native.Block("numba", self._device, size)
+        except _native.OutOfMemoryError as cause:
+            message = f"CUDA_ERROR_OUT_OF_MEMORY. ebbflow: {cause}"
+            raise driver.CudaAPIError(_CUDA_ERROR_OUT_OF_MEMORY, message) from None
+
+    def _release(self, block: _native.Block) -> None:
+        # Otherwise this was the last reference, and dropping it frees the block.
+        if self.deallocations.is_disabled:
+            self._deferred.append(block)
+
+    @contextlib.contextmanager
+    def defer_cleanup(self) -> Iterator[None]:
+        try:
+            with super().defer_cleanup():
+                yield
+        finally:
+            if not self.deallocations.is_disabled:
+                self._deferred.clear()
+
+    def get_memory_info(self) -> Any:
+        return driver.MemoryInfo(*_native.memory_info(self._device))
+
+    def get_ipc_handle(self, memory: Any) -> Any:
+        stats = _native.stats(self._device)
+        if stats is not None and stats["mode"] == "pages":
+            raise _native.Error(
+                "Numba's get_ipc_handle needs plain allocations, which the pages mode does not make. "
+                'Use ebbflow.install(mode="chunks"), or set EBBFLOW_CONF=mode=chunks'
+            )
+        # The handle is the chunk's, with the block's offset in it.
+        return super().get_ipc_handle(memory)
+
+    @property
+    def _device(self) -> int:
+        return int(self.context.device.id)
+
+
+def install() -> None:
+    if not all(isinstance(manager, MemoryManager) for manager in _managers()):
+        raise _native.Error(
+            "too late to install: Numba already has a CUDA context. Move ebbflow.install() above the first use of "
+            "numba.cuda; in a notebook, restart the kernel first"
+        )
+    named = driver.config.CUDA_MEMORY_MANAGER
+    if named != "default" and not is_installed():
+        warnings.warn(f"ebbflow takes the place of NUMBA_CUDA_MEMORY_MANAGER={named}", RuntimeWarning, 3)
+    driver.set_memory_manager(MemoryManager)
+    _guard_reset()
+    _hooks.warn_when_replaced("Numba", sys.modules["numba.cuda"], "set_memory_manager", is_installed)
+
+
+def is_installed() -> bool:
+    return driver._memory_manager is MemoryManager and all(isinstance(each, MemoryManager) for each in _managers())
+
+
+def _managers() -> list[Any]:
+    contexts = (device.primary_context for device in driver.driver.devices.values())
+    return [context.memory_manager for context in contexts if context is not None]
+
+
+@functools.cache
+def _guard_reset() -> None:
+    # Raising from the manager's own `reset` would not do: Numba resets the device regardless.
+    original = driver.Device.reset
+
+    @functools.wraps(original)
+    def reset(device: Any) -> None:
+        if int(device.id) in _native.open_devices():
+            raise _native.Error(
+                "numba.cuda.close() and Device.reset() would destroy the context under ebbflow's pool. "
+                "To give memory back, drop the arrays and call ebbflow.trim()"
+            )
+        original(device)
+
+    driver.Device.reset = reset

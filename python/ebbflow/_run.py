@@ -1,0 +1,78 @@
+"""`ebbflow run`: becomes a command, with every Python process under it on the pool."""
+
+import argparse
+import os
+import re
+import signal
+import sys
+
+from . import _native, _report
+
+_SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_site")
+
+
+def main(arguments: list[str]) -> int:
+    """Replaces this process with the command, or returns the exit status that says why it could not."""
+    parser = argparse.ArgumentParser(
+        prog="ebbflow run",
+        usage="%(prog)s [--limit SIZE] [--quiet] -- COMMAND...",
+        description="Run a command with PyTorch, CuPy and Numba on the pool, in every Python process that it starts.",
+        epilog="Exit status: the command's; 2 bad input, 126 the command cannot be run, 127 no such command.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--limit", metavar="SIZE", help="the most a process holds on a device, such as 16GiB or 80%%")
+    parser.add_argument("--quiet", action="store_true", help="do not print the peaks at exit")
+    parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    options = parser.parse_args(arguments)
+    command: list[str] = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command or not command[0]:
+        parser.error("name a command, as in: ebbflow run -- python train.py")
+    if flag := _isolating_flag(command):
+        parser.error(f"Python's {flag} would keep ebbflow out; drop it, or call ebbflow.install() in the program")
+    if os.pathsep in _SITE:
+        parser.error(f"{_SITE} cannot go on PYTHONPATH because it contains {os.pathsep!r}; install ebbflow elsewhere")
+    try:
+        _configure(options.limit)
+    except ValueError as error:
+        parser.error(str(error))
+
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_SITE, os.environ.get("PYTHONPATH")]))
+    _report.request(quiet=options.quiet)
+    # Python ignores these, and the command would inherit that.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        is_missing = isinstance(error, FileNotFoundError)
+        print(f"ebbflow: {command[0]!r}: {'no such command' if is_missing else error.strerror}", file=sys.stderr)
+        return 127 if is_missing else 126
+
+
+def _configure(limit: str | None) -> None:
+    if limit is not None:
+        # A comma would start another setting.
+        if "," in limit:
+            raise ValueError(f"--limit: {limit!r} is not a size such as 4096, 512MiB, 1.5GiB or 80%")
+        os.environ["EBBFLOW_CONF"] = ",".join(filter(None, [os.environ.get("EBBFLOW_CONF"), f"limit={limit}"]))
+    _native.configure()
+
+
+def _isolating_flag(command: list[str]) -> str | None:
+    """The option, if any, that makes a Python command skip PYTHONPATH or sitecustomize."""
+    if not re.fullmatch(r"python[\d.]*t?", os.path.basename(command[0])):
+        return None
+    words = iter(command[1:])
+    for word in words:
+        # Plain letters, then perhaps one that takes the rest of the word, or the next word, as its value.
+        match = re.fullmatch(r"-(?=[A-Za-z])([^cmWX]*)([cmWX]?)(.*)", word, re.DOTALL)
+        if match is None:
+            return None
+        letters, last, value = match.groups()
+        if found := re.search("[EIS]", letters):
+            return f"-{found[0]}"
+        if last in ("c", "m"):
+            return None
+        if last and not value:
+            next(words, None)
+    return None

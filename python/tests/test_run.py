@@ -1,0 +1,125 @@
+"""The `ebbflow` command, with no GPU and no framework."""
+
+import re
+import signal
+import sys
+import venv
+
+import pytest
+
+USE = """
+from ebbflow import _native
+
+def use(mebibytes):
+    _native._simulate(1, 1 << 30)
+    _native.Block("cupy", 0, mebibytes << 20)
+"""
+
+
+@pytest.fixture
+def run(launch):
+    return lambda *arguments, **options: launch("-m", "ebbflow", "run", *arguments, **options)
+
+
+def peaks(done):
+    """Each report's peak live, having checked that stderr is whole reports and nothing else."""
+    report = r"ebbflow: peak live ([\d.]+ \w+) .*\nebbflow: peak held [\d.]+ \w+ .*\n"
+    assert re.fullmatch(f"({report})*", done.stderr), done.stderr
+    return re.findall(report, done.stderr)
+
+
+def test_other_commands_are_the_native_ones(launch):
+    assert "host" in launch("-m", "ebbflow", "devices").stdout
+    assert "nonsense" in launch("-m", "ebbflow", "nonsense", status=2).stderr
+
+
+def test_arguments_and_status_pass_through(run):
+    code = "import sys; print(sys.argv[1:], {'torch', 'cupy', 'numba'} & set(sys.modules)); sys.exit(7)"
+    done = run("--", sys.executable, "-c", code, "--quiet", "--", "a b", "-I", status=7)
+    assert done.stdout == "['--quiet', '--', 'a b', '-I'] set()\n"
+    assert peaks(done) == ["0 B"]
+
+
+def test_the_command_does_not_inherit_ignored_signals(run):
+    assert run("sh", "-c", "kill -PIPE $$; echo survived", status=-signal.SIGPIPE).stdout == ""
+
+
+def test_peaks_are_printed_unless_quiet(run):
+    assert peaks(run("--", sys.executable, "-c", USE + "use(6)")) == ["6.00 MiB"]
+    assert peaks(run("--quiet", "--", sys.executable, "-c", USE + "use(6)")) == []
+
+
+def test_the_limit_wins_and_other_settings_stay(run):
+    code = USE + "use(1); stats = _native.stats(0); print(stats['limit'] >> 20, stats['mode'])"
+    done = run("--limit", "64MiB", "--", sys.executable, "-c", code, EBBFLOW_CONF="limit=8MiB,mode=chunks")
+    assert done.stdout == "64 chunks\n"
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_only_workers_that_use_a_pool_report(run, tmp_path, method):
+    (tmp_path / "main.py").write_text(f"""{USE}
+if __name__ == "__main__":
+    import multiprocessing
+    for target in (int, use):
+        worker = multiprocessing.get_context({method!r}).Process(target=target, args=(2,))
+        worker.start()
+        worker.join()
+""")
+    assert peaks(run("--", sys.executable, "main.py")) == ["2.00 MiB", "0 B"]
+
+
+def test_a_fork_does_not_report_its_parents_pool(run):
+    code = USE + "import os; use(4); os.fork() and os.wait()"
+    assert peaks(run("--", sys.executable, "-c", code)) == ["4.00 MiB"]
+
+
+def test_a_grandchild_under_a_shell_is_hooked(run, tmp_path):
+    (tmp_path / "cupy.py").write_text("")
+    (tmp_path / "child.py").write_text("import ebbflow; ebbflow.cupy.install = lambda: print('hooked'); import cupy")
+    (tmp_path / "main.py").write_text("import subprocess, sys; subprocess.run([sys.executable, 'child.py'])")
+    done = run("--", "sh", "-c", '"$0" main.py; true', sys.executable)
+    assert (done.stdout, peaks(done)) == ("hooked\n", ["0 B"])
+
+
+def test_a_shadowed_sitecustomize_runs_once_even_when_nested(run, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.runs = getattr(sys, 'runs', 0) + 1")
+    code = "import sys, sitecustomize; print(sys.runs, sitecustomize.__file__)"
+    done = run("--quiet", "--", sys.executable, "-m", "ebbflow", "run", "--", sys.executable, "-c", code)
+    assert (done.stdout, peaks(done)) == (f"1 {tmp_path / 'sitecustomize.py'}\n", ["0 B"])
+
+
+def test_a_broken_sitecustomize_is_shown_and_does_not_keep_ebbflow_out(run, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import os\nif 'EBBFLOW_CONF' in os.environ: import misspelt")
+    done = run("--limit", "1GiB", "--", sys.executable, "-c", "pass")
+    assert "misspelt" in done.stderr and "peak live" in done.stderr
+
+
+def test_an_interpreter_without_ebbflow_warns(run, tmp_path):
+    venv.create(tmp_path / "bare", symlinks=True)
+    # Keeps only the folder that `run` added, in case ebbflow itself is on PYTHONPATH.
+    done = run("--", "sh", "-c", 'PYTHONPATH="${PYTHONPATH%%:*}" bare/bin/python -c "print(1)"')
+    assert done.stdout == "1\n"
+    assert "bare/bin/python is running WITHOUT the pool" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        ([], 2, "name a command"),
+        (["--limit", "plenty", "--", "echo", "ran"], 2, "plenty"),
+        (["--limit", "1GiB,mode=off", "--", "echo", "ran"], 2, "not a size"),
+        (["--limit=", "--", "echo", "ran"], 2, "not a size"),
+        (["--loud", "--", "echo", "ran"], 2, "--loud"),
+        (["--", "python3", "-X", "dev", "-uI", "main.py"], 2, "-I"),
+        (["--", "./absent"], 127, "no such command"),
+        (["--", "/"], 126, "'/'"),
+    ],
+)
+def test_bad_input_runs_nothing(run, arguments, status, words):
+    done = run(*arguments, status=status)
+    assert done.stdout == "" and words in done.stderr.splitlines()[-1]
+
+
+def test_a_bad_setting_runs_nothing(run):
+    done = run("--", "echo", "ran", status=2, EBBFLOW_CONF="limt=1GiB")
+    assert done.stdout == "" and "limt" in done.stderr
