@@ -88,7 +88,9 @@ def measure(harness: Path, allocator: str, job: str, repeats: int) -> Figures:
 def print_trace_table(key: str, results: dict[Path, dict[str, Figures]]) -> None:
     """One row a trace, then the geometric mean and each peer's as a multiple of ebbflow's."""
     title, style = TRACE_FIGURES[key]
-    rows = [[path.name.split(".")[0], *(format(row[a][key], style) for a in ALLOCATORS)] for path, row in results.items()]
+    rows = [
+        [path.name.split(".")[0], *(format(row[a][key], style) for a in ALLOCATORS)] for path, row in results.items()
+    ]
     means = [statistics.geometric_mean(row[a][key] for row in results.values()) for a in ALLOCATORS]
     rows.append(["geometric mean", *(format(mean, style) for mean in means)])
     rows.append(["÷ ebbflow's", *(f"{mean / means[0]:.2f}" for mean in means)])
@@ -110,7 +112,9 @@ def main() -> None:
 
     print_hardware()
     results = {
-        path: {allocator: measure(harness, allocator, str(path.resolve()), arguments.repeats) for allocator in ALLOCATORS}
+        path: {
+            allocator: measure(harness, allocator, str(path.resolve()), arguments.repeats) for allocator in ALLOCATORS
+        }
         for path in arguments.traces
     }
     for key in TRACE_FIGURES:
@@ -119,7 +123,9 @@ def main() -> None:
     # This compares ebbflow with itself, so one peer is enough for scale.
     for allocator in ("ebbflow", "PyTorch"):
         others[ALLOCATORS.index(allocator)].update(measure(harness, allocator, "holes", arguments.repeats))
-    rows = [[title, *(f"{f[key]:,.1f}" if key in f else "not run" for f in others)] for key, title in OTHER_FIGURES.items()]
+    rows = [
+        [title, *(f"{f[key]:,.1f}" if key in f else "not run" for f in others)] for key, title in OTHER_FIGURES.items()
+    ]
     print_table("Many blocks and many threads", ["", *ALLOCATORS], rows)
 
 

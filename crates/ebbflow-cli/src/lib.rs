@@ -24,6 +24,12 @@ enum Command {
     Devices,
     /// Run recorded allocations against the pool and report the memory it held
     Replay(replay::Options),
+    /// Run a Python program on the pool (comes with the Python package)
+    #[command(disable_help_flag = true)]
+    Run {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        _arguments: Vec<OsString>,
+    },
 }
 
 /// Why the command failed: its exit status, and what to say.
@@ -67,6 +73,9 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let outcome = match Arguments::try_parse_from(arguments).map(|arguments| arguments.command) {
         Ok(Command::Devices) => devices::list(&mut io::stdout()),
         Ok(Command::Replay(options)) => replay::run(&options, &mut io::stdout()),
+        Ok(Command::Run { .. }) => {
+            Err(Failure(BAD_INPUT, "run needs the Python package: python -m ebbflow run".into()))
+        }
         Err(error) => return error.print().map_or(BROKEN, |()| if error.use_stderr() { BAD_INPUT } else { 0 }),
     };
     match outcome {

@@ -38,3 +38,7 @@ pub use pool::{
     Arena, Block, Capture, Config, Export, Hook, Import, Mode, Pool, Region, Route, SharedPage, Stats, Verdict,
 };
 pub use size::{Amount, Bytes};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/rust.md")]
+struct Manual;

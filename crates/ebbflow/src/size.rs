@@ -35,7 +35,11 @@ pub enum Amount {
 }
 
 impl Amount {
-    /// The bytes this comes to on a device with `total` bytes.
+    /// The bytes this comes to on a device with `total` bytes. Fails for a percentage out of range.
+    pub fn bytes_of(self, total: u64) -> crate::Result<u64> {
+        self.of(total).map_err(crate::Error::InvalidArgument)
+    }
+
     pub(crate) fn of(self, total: u64) -> Result<u64, String> {
         match self {
             Self::Bytes(bytes) => Ok(bytes),

@@ -142,6 +142,7 @@ impl<'a> Miss<'a> {
         drop(state);
 
         self.core.poll(self.scope())?;
+        or_shortage!(self.beside_busy_streams(peak));
         let shortage = or_shortage!(self.attempt(policy::budget(peak)));
         self.core.shed(self.other_heaps(), shortage, peak)?;
         or_shortage!(self.attempt(policy::room(peak)));
@@ -152,6 +153,24 @@ impl<'a> Miss<'a> {
         self.core.poll(Scope::Everything)?;
         self.standing.horizon = self.farthest_horizon();
         self.steps(u64::MAX).or_else(|error| if error.is_exhausted() { Ok(Err(len)) } else { Err(error) })
+    }
+
+    /// While other streams hold much back, what is free shifts with their timing, so a new view would seldom be used
+    /// twice. Growing within the room, and then waiting, costs less.
+    fn beside_busy_streams(&mut self, peak_live: u64) -> Outcome {
+        let Terms { arena, class, len, .. } = self.terms;
+        let held_back = self.core.home.lock().held_back(arena, class, &self.standing, self.core.granule);
+        if class == Class::Small || self.stream.is_none() || !policy::streams_overlap(held_back, len, peak_live) {
+            return Ok(Err(0));
+        }
+        self.terms.may_remap = false;
+        let mut remedies = || {
+            or_shortage!(self.attempt(policy::room(peak_live)));
+            self.borrow(policy::room(peak_live))
+        };
+        let outcome = remedies();
+        self.terms.may_remap = true;
+        outcome
     }
 
     fn scope(&self) -> Scope {

@@ -168,7 +168,7 @@ impl Pool {
     }
 
     /// Allocates memory that no queued work uses, for callers that name no stream. Its free is ordered after all
-    /// streams. Blocks the host rather than hold more than twice the live peak.
+    /// streams. Blocks the host rather than hold more than 1.5 times the live peak.
     pub fn alloc_idle(&self, bytes: u64) -> Result<Block> {
         self.core()?.alloc(bytes, 1, None, None)
     }
@@ -241,7 +241,17 @@ impl Core {
 
     fn terms(&self, arena: ArenaId, bytes: u64, len: u64) -> Terms {
         let paged = self.mode == Mode::Pages;
-        Terms { arena, class: Class::of(len), bytes, len, cap: u64::MAX, paged, may_gather: true, frugal: false }
+        Terms {
+            arena,
+            class: Class::of(len),
+            bytes,
+            len,
+            cap: u64::MAX,
+            paged,
+            may_gather: true,
+            may_remap: true,
+            frugal: false,
+        }
     }
 
     /// The bytes that a request takes up.

@@ -20,6 +20,8 @@ pub(super) struct Terms {
     pub cap: u64,
     pub paged: bool,
     pub may_gather: bool,
+    /// Whether gathering may map a new view, or only use one that exists.
+    pub may_remap: bool,
     /// Whether to grow by no more than is needed.
     pub frugal: bool,
 }
@@ -96,6 +98,9 @@ impl State {
 
         if let Some((view, address, pieces)) = arena.views.find(&runs, terms.len, None) {
             return self.settle(terms, standing, Placement::InView { view, address, pieces });
+        }
+        if !terms.may_remap {
+            return self.plan_growth(core, terms, vacant, pages, allowance);
         }
         match gather(heap, &runs, terms.len) {
             Ok(pieces) => self.settle(terms, standing, Placement::NewView(pieces)),

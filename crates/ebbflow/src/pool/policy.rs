@@ -47,7 +47,12 @@ pub(super) fn budget(peak_live: u64) -> u64 {
 
 /// Up to this many held bytes the pool grows rather than makes one stream wait for another.
 pub(super) fn room(peak_live: u64) -> u64 {
-    peak_live.saturating_mul(2).saturating_add(32 * MIB)
+    peak_live.saturating_add(peak_live / 2).saturating_add(32 * MIB)
+}
+
+/// Whether other streams hold back enough to matter, both to a request for `len` bytes and to the pool.
+pub(super) fn streams_overlap(held_back: u64, len: u64, peak_live: u64) -> bool {
+    held_back >= (len / 4).max(peak_live / 16)
 }
 
 /// Whether waits between streams are close enough that frees should be fenced at once. A fence recorded later

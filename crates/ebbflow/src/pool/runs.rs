@@ -118,11 +118,23 @@ impl State {
         Run { first: first.node, start: first.start, end: last.end }
     }
 
+    /// Bytes in holes of at least `min_len` that wait for other streams. In a frozen arena nothing does.
+    pub fn held_back(&self, arena: ArenaId, class: Class, standing: &Standing, min_len: u64) -> u64 {
+        let lanes = self.lanes_of_others(arena, class, standing).filter(|_| !self.is_frozen(arena));
+        lanes.flat_map(|list| self.fit.holes(list, min_len)).map(|hole| hole.len()).sum()
+    }
+
+    fn lanes_of_others(&self, arena: ArenaId, class: Class, standing: &Standing) -> impl Iterator<Item = ListId> {
+        let is_another = |stream| standing.stream != Some(stream);
+        self.lanes_with_holes(arena, class)
+            .filter(move |(lane, _)| lane.key.streams().any(is_another))
+            .map(|(_, list)| list)
+    }
+
     /// The stamps of the holes that other streams hold back, oldest first.
     pub fn waiting_stamps(&self, arena: ArenaId, class: Class, standing: &Standing) -> Vec<u64> {
-        let lanes = self.lanes_with_holes(arena, class);
-        let held_back = lanes.filter(|(lane, _)| lane.key.streams().any(|stream| standing.stream != Some(stream)));
-        let mut stamps: Vec<u64> = held_back.flat_map(|(_, list)| self.fit.holes(list, 0)).map(|h| h.stamp).collect();
+        let holes = self.lanes_of_others(arena, class, standing).flat_map(|list| self.fit.holes(list, 0));
+        let mut stamps: Vec<u64> = holes.map(|hole| hole.stamp).collect();
         stamps.sort_unstable();
         stamps.dedup();
         stamps

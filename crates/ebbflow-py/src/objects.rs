@@ -1,0 +1,107 @@
+//! Blocks and arenas as Python objects, for CuPy and Numba.
+
+use crate::runtime::{Counted, Gpu, Library, lock};
+use crate::{to_python, without_gil};
+use ebbflow::{Capture, Stream};
+use pyo3::prelude::*;
+use std::sync::Mutex;
+
+struct Held {
+    block: ebbflow::Block,
+    _counted: Counted,
+    /// The stream, if it is known to be valid at the free, and the object that keeps it so.
+    stream: Option<(Stream, Py<PyAny>)>,
+}
+
+/// Device memory, freed when this is collected or by `free`.
+#[pyclass(frozen, weakref, module = "ebbflow._native")]
+pub struct Block {
+    #[pyo3(get)]
+    address: u64,
+    #[pyo3(get)]
+    size: u64,
+    held: Mutex<Option<Held>>,
+}
+
+#[pymethods]
+impl Block {
+    #[new]
+    #[pyo3(signature = (library, device, size, stream = None, owner = None))]
+    fn new(
+        py: Python<'_>,
+        library: &str,
+        device: u32,
+        size: u64,
+        stream: Option<usize>,
+        owner: Option<Py<PyAny>>,
+    ) -> PyResult<Self> {
+        let library = Library::named(library).map_err(to_python)?;
+        let (block, counted, stream) = without_gil(py, || {
+            let gpu = Gpu::get(device)?;
+            // SAFETY: the caller says that the handle is valid now, and it is used again only if it has an owner.
+            let stream = stream.map(|handle| unsafe { gpu.stream(handle, false) });
+            let block =
+                stream.as_ref().map_or_else(|| gpu.pool.alloc_idle(size), |stream| gpu.pool.alloc(size, stream))?;
+            let counted = gpu.count(library, &block);
+            Ok((block, counted, stream))
+        })?;
+        let address = block.address();
+        Ok(Self { address, size, held: Mutex::new(Some(Held { block, _counted: counted, stream: stream.zip(owner) })) })
+    }
+
+    /// Frees the memory now. Repeating it does nothing.
+    fn free(&self, py: Python<'_>) {
+        let Some(Held { block, stream, _counted }) = lock(&self.held).take() else { return };
+        let on = stream.as_ref().map(|(stream, _)| stream);
+        // A block is freed even if this fails, and then waits for all streams.
+        let _ = py.detach(|| on.map_or(Ok(()), move |stream| block.free_on(stream)));
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // If Python is gone, the fields' own drops free the block.
+        Python::try_attach(|py| self.free(py));
+    }
+}
+
+/// The memory of one or more graphs.
+#[pyclass(frozen, module = "ebbflow._native")]
+pub struct Arena {
+    gpu: &'static Gpu,
+    capture: Mutex<Option<Capture>>,
+    arena: Option<ebbflow::Arena>,
+}
+
+#[pymethods]
+impl Arena {
+    #[new]
+    fn new(py: Python<'_>, device: u32) -> PyResult<Self> {
+        without_gil(py, || {
+            let gpu = Gpu::get(device)?;
+            Ok(Self { gpu, capture: Mutex::new(None), arena: Some(gpu.pool.arena()?) })
+        })
+    }
+
+    /// Announces a capture that is about to begin on `stream`.
+    fn begin_capture(&self, py: Python<'_>, stream: usize) -> PyResult<()> {
+        // SAFETY: the caller captures on the stream, and so keeps it valid, until `end_capture`.
+        let stream = unsafe { self.gpu.stream(stream, false) };
+        let capture =
+            without_gil(py, || self.arena.as_ref().map(|arena| arena.begin_capture(Some(&stream))).transpose())?;
+        *lock(&self.capture) = capture;
+        Ok(())
+    }
+
+    /// Says that the capture has ended or been abandoned.
+    fn end_capture(&self) {
+        lock(&self.capture).take();
+    }
+}
+
+impl Drop for Arena {
+    fn drop(&mut self) {
+        let parts = (lock(&self.capture).take(), self.arena.take());
+        Python::try_attach(|py| py.detach(|| drop(parts)));
+    }
+}

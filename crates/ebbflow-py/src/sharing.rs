@@ -1,0 +1,134 @@
+//! Hands a block's page descriptors to another process.
+//!
+//! PyTorch sends a tensor as a short string, and descriptors can only travel over a socket. So the first share
+//! starts a thread that listens on an abstract Unix socket. The string is that socket's name and a random token;
+//! a process of the same user that sends the token gets the pages.
+
+use crate::runtime::lock;
+use ebbflow::{Device, Error, Export, Import, Result, SharedPage};
+use rustix::net::{self, RecvAncillaryMessage, RecvFlags, SendAncillaryMessage, SendFlags};
+use std::collections::BTreeMap;
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::sync::Mutex;
+use std::time::Duration;
+
+const PREFIX: &str = "ebbflow:";
+const PATIENCE: Duration = Duration::from_secs(60);
+
+type Token = u128;
+
+struct Server {
+    name: Option<Token>,
+    offers: BTreeMap<Token, Export<'static>>,
+}
+
+static SERVER: Mutex<Server> = Mutex::new(Server { name: None, offers: BTreeMap::new() });
+
+/// A block that other processes can open until this is dropped.
+pub struct Offer {
+    token: Token,
+    pub handle: String,
+    pub offset: u64,
+}
+
+fn failed(doing: &str) -> impl Fn(io::Error) -> Error {
+    move |error| Error::Unavailable(format!("{doing} failed: {error}"))
+}
+
+fn random() -> io::Result<Token> {
+    let mut bytes = [0; 16];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+    Ok(Token::from_le_bytes(bytes))
+}
+
+fn address(name: Token) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("{PREFIX}{name:x}"))
+}
+
+fn listen() -> io::Result<Token> {
+    let name = random()?;
+    let listener = UnixListener::bind_addr(&address(name)?)?;
+    std::thread::Builder::new().name("ebbflow-share".into()).spawn(move || {
+        for connection in listener.incoming() {
+            // The importer sees the connection close early, and reports that. The pause is for a lack of descriptors.
+            if connection.and_then(answer).is_err() {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+        }
+    })?;
+    Ok(name)
+}
+
+/// Sends each page as its length with its descriptor attached, and then a length of zero.
+fn answer(mut connection: UnixStream) -> io::Result<()> {
+    if net::sockopt::socket_peercred(&connection)?.uid != rustix::process::geteuid() {
+        return Err(io::ErrorKind::PermissionDenied.into());
+    }
+    connection.set_read_timeout(Some(PATIENCE))?;
+    connection.set_write_timeout(Some(PATIENCE))?;
+    let mut token = [0; 16];
+    connection.read_exact(&mut token)?;
+    let pages = lock(&SERVER).offers.get(&Token::from_le_bytes(token)).map(Export::pages);
+    for page in pages.ok_or(io::ErrorKind::NotFound)?.map_err(io::Error::other)? {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let (mut attached, descriptors) = (net::SendAncillaryBuffer::new(&mut space), [page.descriptor.as_fd()]);
+        attached.push(SendAncillaryMessage::ScmRights(&descriptors));
+        net::sendmsg(&connection, &[IoSlice::new(&page.len.to_le_bytes())], &mut attached, SendFlags::NOSIGNAL)?;
+    }
+    Ok(net::send(&connection, &[0; 8], SendFlags::NOSIGNAL).map(drop)?)
+}
+
+fn fetch(name: Token, token: Token) -> io::Result<Vec<SharedPage>> {
+    let mut connection = UnixStream::connect_addr(&address(name)?)?;
+    connection.set_read_timeout(Some(PATIENCE))?;
+    connection.write_all(&token.to_le_bytes())?;
+    let mut pages = Vec::new();
+    loop {
+        let (mut len, mut space) = ([0; 8], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))]);
+        let mut attached = net::RecvAncillaryBuffer::new(&mut space);
+        let received = rustix::io::retry_on_intr(|| {
+            net::recvmsg(&connection, &mut [IoSliceMut::new(&mut len)], &mut attached, RecvFlags::CMSG_CLOEXEC)
+        })?;
+        let descriptor = attached.drain().find_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
+            _ => None,
+        });
+        match (received.bytes, u64::from_le_bytes(len), descriptor) {
+            (8, 0, _) => return Ok(pages),
+            (8, len, Some(descriptor)) => pages.push(SharedPage::new(descriptor.into(), len)),
+            _ => return Err(io::Error::other("the sender has freed it, or a process is out of file descriptors")),
+        }
+    }
+}
+
+impl Offer {
+    pub fn new(export: Export<'static>) -> Result<Self> {
+        let mut server = lock(&SERVER);
+        let name = server.name.map_or_else(listen, Ok).map_err(failed("listening for importers"))?;
+        server.name = Some(name);
+        let (token, offset) = (random().map_err(failed("making a token"))?, export.offset());
+        server.offers.insert(token, export);
+        Ok(Self { token, handle: format!("{PREFIX}{name:x}:{token:x}"), offset })
+    }
+}
+
+impl Drop for Offer {
+    fn drop(&mut self) {
+        lock(&SERVER).offers.remove(&self.token);
+    }
+}
+
+/// Maps what an [`Offer`]'s handle stands for. Blocks the host until the sender has answered.
+pub fn open(device: &Device, handle: &[u8]) -> Result<Import> {
+    let parse = || {
+        let (name, token) = str::from_utf8(handle).ok()?.strip_prefix(PREFIX)?.split_once(':')?;
+        Token::from_str_radix(name, 16).ok().zip(Token::from_str_radix(token, 16).ok())
+    };
+    let foreign = || Error::Unsupported("receiving a CUDA tensor from a process that is not on ebbflow".into());
+    let (name, token) = parse().ok_or_else(foreign)?;
+    Import::open(device, &fetch(name, token).map_err(failed("fetching a shared tensor from its sender"))?)
+}

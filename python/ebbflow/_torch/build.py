@@ -1,0 +1,137 @@
+"""Compiles the allocator against an installed PyTorch, whose C++ interface changes with every release.
+
+`python -m ebbflow._torch.build FOLDER` builds it into a folder, without importing PyTorch.
+"""
+
+import fcntl
+import hashlib
+import importlib.util
+import os
+import platform
+import re
+import runpy
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from .._native import Error
+
+SOURCES = Path(__file__).parent
+PREBUILT = SOURCES / "prebuilt"
+# Each header that the build needs, and how to get it.
+HEADERS = {
+    "cuda_runtime_api.h": "pip install nvidia-cuda-runtime{suffix}",
+    "crt/host_config.h": "pip install {crt}",
+}
+
+
+@dataclass(frozen=True)
+class Torch:
+    """An installed PyTorch."""
+
+    folder: Path
+    version: str
+    cuda: str
+
+    @classmethod
+    def at(cls, folder: Path) -> "Torch":
+        facts = runpy.run_path(str(folder / "version.py"))
+        return cls(folder, facts["__version__"], facts["cuda"] or "")
+
+    def library_name(self) -> str:
+        """Differs whenever the build would."""
+        digest = hashlib.sha256()
+        for path in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp"), self.folder / "version.py"]):
+            digest.update(path.read_bytes())
+        version = re.sub(r"[^\w.+]", "_", self.version)
+        return f"torch-{version}-{platform.machine()}-{digest.hexdigest()[:16]}.so"
+
+    def cuda_includes(self) -> list[Path]:
+        """The folders with CUDA's headers: from wheels if they are there, else from a toolkit."""
+        major = self.cuda.split(".")[0]
+        wheels = [Path(site) / "nvidia" for site in (self.folder.parent, *sys.path)]
+        roots = [wheel / name for wheel in wheels for name in (f"cu{major}", "cuda_runtime", "cuda_nvcc")]
+        roots += [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
+        folders = [root / "include" for root in [*roots, Path("/usr/local/cuda"), Path("/usr")]]
+        found: list[Path] = []
+        for header, fix in HEADERS.items():
+            folder = next((folder for folder in folders if (folder / header).is_file()), None)
+            if folder is None:
+                old = major == "12"
+                fix = fix.format(
+                    suffix="-cu12" if old else "", crt="nvidia-cuda-nvcc-cu12" if old else "'ebbflow[torch]'"
+                )
+                raise Error(f"ebbflow needs CUDA's header {header} to build its allocator for PyTorch: {fix}")
+            found.append(folder)
+        return [folder for folder in found if folder != Path("/usr/include")]
+
+
+def _compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
+        if shutil.which(command[0]):
+            return command
+    raise Error(
+        "ebbflow needs a C++ compiler once, to build its allocator for this PyTorch: install one (apt install g++) "
+        "or point CXX at one, or use a wheel that was prebuilt for this version of PyTorch"
+    )
+
+
+def _compile(torch: Torch, target: Path, strict: bool) -> None:
+    command = [*_compiler(), "-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden", "-s"]
+    command += ["-Wall", "-Wextra", "-Werror"] if strict else []
+    command += [f"-isystem{folder}" for folder in (torch.folder / "include", *torch.cuda_includes())]
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        # PyTorch's libraries are loaded before this one, so it needs no path to them.
+        command += [str(SOURCES / "allocator.cpp"), "-o", f"{scratch}/out.so", f"-L{torch.folder / 'lib'}"]
+        result = subprocess.run([*command, "-lc10", "-lc10_cuda", "-ltorch_cuda"], capture_output=True, text=True)
+        if result.returncode != 0:
+            raise Error(
+                f"ebbflow's allocator did not compile against PyTorch {torch.version}. It needs PyTorch 2.11 or "
+                f"later and a C++20 compiler (GCC 10 or later).\n{result.stderr[-4000:]}"
+            )
+        os.replace(f"{scratch}/out.so", target)
+
+
+def cache_folder() -> Path:
+    """Where builds are kept."""
+    if folder := os.environ.get("EBBFLOW_CACHE"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ebbflow"
+
+
+def library_for(torch: Torch) -> Path:
+    """The prebuilt or cached library, built now if need be. Blocks while this or another process compiles."""
+    name = torch.library_name()
+    target = cache_folder() / name
+    for ready in (PREBUILT / name, target):
+        if ready.is_file():
+            return ready
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # The lock only saves work. The file appears by a rename, so it is whole even where locks do not hold.
+        with open(target.with_suffix(".lock"), "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not target.is_file():
+                _compile(torch, target, strict=False)
+    except OSError as error:
+        raise Error(f"ebbflow cannot build in {target.parent} ({error}): point EBBFLOW_CACHE at a folder") from error
+    return target
+
+
+def main() -> None:
+    spec = importlib.util.find_spec("torch")
+    if len(sys.argv) != 2 or spec is None or spec.origin is None:
+        sys.exit("usage: python -m ebbflow._torch.build FOLDER, with PyTorch on the path")
+    torch, folder = Torch.at(Path(spec.origin).parent), Path(sys.argv[1])
+    folder.mkdir(parents=True, exist_ok=True)
+    _compile(torch, folder / torch.library_name(), strict=True)
+    print(folder / torch.library_name())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,141 @@
+// PyTorch's live blocks, and the statistics that it expects of them.
+#pragma once
+
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/util/flat_hash_map.h>
+
+#include <array>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "table.h"
+
+namespace ebbflow {
+
+using Context = std::shared_ptr<c10::GatheredContext>;
+using c10::CachingDeviceAllocator::DeviceStats;
+
+struct Block {
+  void* address = nullptr;
+  Lease* lease = nullptr;
+  std::size_t bytes = 0;
+  c10::DeviceIndex device = 0;
+  cudaStream_t stream = nullptr;
+  c10::MempoolId_t pool{0, 0};
+  Context context;
+
+  std::size_t rounded() const { return (bytes + 511) / 512 * 512; }
+  bool is_large() const { return bytes > (1 << 20); }
+};
+
+class Ledger {
+ public:
+  void add(const Block& block) {
+    std::lock_guard lock(mutex_);
+    blocks_.emplace(block.address, block);
+    count(block, &Stat::increase);
+  }
+
+  std::optional<Block> remove(void* address) {
+    std::lock_guard lock(mutex_);
+    auto found = blocks_.find(address);
+    if (found == blocks_.end()) return std::nullopt;
+    Block block = std::move(found->second);
+    blocks_.erase(found);
+    count(block, &Stat::decrease);
+    return block;
+  }
+
+  // Calls `action` on the block that starts at `address`, and returns whether there is one.
+  template <typename Action>
+  bool with(void* address, Action action) {
+    std::lock_guard lock(mutex_);
+    auto found = blocks_.find(address);
+    if (found != blocks_.end()) action(found->second);
+    return found != blocks_.end();
+  }
+
+  template <typename Predicate>
+  std::vector<Block> select(Predicate wanted) {
+    std::lock_guard lock(mutex_);
+    std::vector<Block> selected;
+    for (const auto& [address, block] : blocks_) {
+      if (wanted(block)) selected.push_back(block);
+    }
+    return selected;
+  }
+
+  // The pool does not split its memory PyTorch's way, so all that it holds counts as large.
+  DeviceStats stats(c10::DeviceIndex device, const Figures& figures) {
+    std::lock_guard lock(mutex_);
+    DeviceStats& stats = of(device);
+    for (auto type : {StatType::AGGREGATE, StatType::LARGE_POOL}) {
+      follow(stats.reserved_bytes[index(type)], figures.held, figures.peak_held);
+      follow(stats.segment[index(type)], figures.held > 0, figures.peak_held > 0);
+    }
+    stats.max_split_size = -1;
+    return stats;
+  }
+
+  std::int64_t allocated_bytes(c10::DeviceIndex device) {
+    std::lock_guard lock(mutex_);
+    return of(device).allocated_bytes[index(StatType::AGGREGATE)].current;
+  }
+
+  void count_out_of_memory(c10::DeviceIndex device) {
+    std::lock_guard lock(mutex_);
+    of(device).num_ooms += 1;
+  }
+
+  void reset_peaks(c10::DeviceIndex device) { reset(device, &Stat::reset_peak); }
+
+  void reset_totals(c10::DeviceIndex device) {
+    reset(device, &Stat::reset_accumulated);
+    std::lock_guard lock(mutex_);
+    of(device).num_ooms = 0;
+  }
+
+ private:
+  using Stat = c10::CachingAllocator::Stat;
+  using StatType = c10::CachingAllocator::StatType;
+
+  static std::size_t index(StatType type) { return static_cast<std::size_t>(type); }
+
+  DeviceStats& of(c10::DeviceIndex device) {
+    if (stats_.size() <= static_cast<std::size_t>(device)) stats_.resize(device + 1);
+    return stats_[device];
+  }
+
+  void count(const Block& block, void (Stat::*change)(std::size_t)) {
+    DeviceStats& stats = of(block.device);
+    for (auto type : {StatType::AGGREGATE, block.is_large() ? StatType::LARGE_POOL : StatType::SMALL_POOL}) {
+      (stats.allocation[index(type)].*change)(1);
+      (stats.active[index(type)].*change)(1);
+      (stats.allocated_bytes[index(type)].*change)(block.rounded());
+      (stats.active_bytes[index(type)].*change)(block.rounded());
+      (stats.requested_bytes[index(type)].*change)(block.bytes);
+    }
+  }
+
+  // Totals count the changes between one look and the next.
+  static void follow(Stat& stat, std::int64_t current, std::int64_t peak) {
+    current > stat.current ? stat.increase(current - stat.current) : stat.decrease(stat.current - current);
+    stat.peak = peak;
+  }
+
+  void reset(c10::DeviceIndex device, void (Stat::*change)()) {
+    std::lock_guard lock(mutex_);
+    DeviceStats& s = of(device);
+    for (auto* array : {&s.allocation, &s.active, &s.allocated_bytes, &s.active_bytes, &s.requested_bytes,
+                        &s.reserved_bytes, &s.segment}) {
+      for (Stat& stat : *array) (stat.*change)();
+    }
+  }
+
+  std::mutex mutex_;
+  ska::flat_hash_map<void*, Block> blocks_;
+  std::vector<DeviceStats> stats_;
+};
+
+}  // namespace ebbflow

@@ -1,0 +1,68 @@
+// The Rust pool, as `crates/ebbflow-py/src/torch.rs` offers it.
+#pragma once
+
+#include <c10/util/Exception.h>
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <cstdint>
+
+namespace ebbflow {
+
+struct Lease;
+struct Arena;
+struct Capture;
+struct Import;
+
+enum Status : int { kOk = 0, kOutOfMemory = 1, kFailed = 2 };
+
+struct Request {
+  std::uint32_t device;
+  bool lasting;
+  cudaStream_t stream;
+  std::uint64_t bytes;
+  const Arena* arena;
+  void* address;
+};
+
+struct Figures {
+  std::uint64_t live, held, peak_held, capacity;
+};
+
+struct Table {
+  std::size_t size;
+  const char* (*last_error)();
+  Status (*alloc)(const Request*, Lease**, void** address);
+  void (*free)(Lease*);
+  Status (*mark)(Lease*, std::uint32_t device, cudaStream_t, bool lasting);
+  Status (*figures)(std::uint32_t device, Figures*);
+  Status (*available)(std::uint32_t device, std::uint64_t* bytes);
+  Status (*reset_peaks)(std::uint32_t device);
+  Status (*trim)();
+  Status (*set_fraction)(std::uint32_t device, double);
+  Status (*fraction)(std::uint32_t device, double*);
+  Status (*grant_peer)(std::uint32_t device, std::uint32_t peer);
+  Status (*new_arena)(std::uint32_t device, Arena**);
+  void (*drop_arena)(Arena*);
+  std::uint64_t (*arena_held)(const Arena*);
+  Status (*begin_capture)(const Arena*, Capture**);
+  void (*end_capture)(Capture*);
+  Status (*share)(Lease*, const char** handle, std::size_t* length, std::uint64_t* offset);
+  Status (*import)(std::uint32_t device, const char* handle, std::size_t length, Import**, void** address);
+  void (*close_import)(Import*);
+};
+
+inline const Table* table = nullptr;
+
+inline void check(Status status) {
+  TORCH_CHECK_WITH(OutOfMemoryError, status != kOutOfMemory, "CUDA out of memory. ebbflow: ", table->last_error());
+  TORCH_CHECK(status == kOk, "ebbflow: ", table->last_error());
+}
+
+inline Figures figures_of(int device) {
+  Figures figures{};
+  check(table->figures(device, &figures));
+  return figures;
+}
+
+}  // namespace ebbflow

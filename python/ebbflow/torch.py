@@ -1,0 +1,85 @@
+"""Puts PyTorch's CUDA memory on the pool."""
+
+import ctypes
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from . import _hooks, _native
+from ._torch import build, settings
+
+__all__ = ["install", "is_installed"]
+
+_TOO_LATE = (
+    "PyTorch has already started CUDA on another allocator. Move ebbflow.install() above the first use of CUDA "
+    "(such as a tensor on the GPU, .cuda() or torch.cuda.init()), or start the program with `ebbflow run`. "
+    "In a notebook, restart the kernel and run that line first."
+)
+
+_lock = threading.RLock()
+_library: ctypes.CDLL | None = None
+_rebuild_natively: Callable[..., Any] | None = None
+
+
+def install() -> None:
+    """Makes PyTorch allocate from the pool. Repeatable, and does nothing if PyTorch was built without CUDA.
+
+    It imports PyTorch but does not start CUDA. The first call for each version of PyTorch blocks while a small
+    C++ file compiles. Raises `ebbflow.Error` if PyTorch has already started CUDA.
+    """
+    global _library
+    import torch
+
+    with _lock:
+        if is_installed() or torch.version.cuda is None:
+            return
+        if torch.cuda.is_initialized():
+            raise _native.Error(_TOO_LATE)
+        _native.configure()
+        is_first = _library is None
+        library = _library or ctypes.CDLL(build.library_for(build.Torch.at(Path(torch.__file__).parent)))
+        settings.apply_environment()
+        if status := library.ebbflow_install(ctypes.c_void_p(_native.torch_table())):
+            raise _native.Error(_TOO_LATE if status == 1 else f"{library._name} is from another build: delete it")
+        _library = library
+        _hooks.warn_when_replaced("torch", torch._C, "_cuda_changeCurrentAllocator", is_installed)
+        if is_first:
+            _follow_settings(torch)
+            _install_in_receivers()
+
+
+def is_installed() -> bool:
+    """Whether PyTorch allocates from the pool right now. Does not block, and does not import PyTorch."""
+    return _library is not None and bool(_library.ebbflow_is_installed())
+
+
+def _follow_settings(torch: ModuleType) -> None:
+    original = torch._C._accelerator_setAllocatorSettings
+
+    @functools.wraps(original)
+    def set_settings(text: str) -> None:
+        original(text)
+        settings.apply(text, "the allocator settings")
+
+    torch._C._accelerator_setAllocatorSettings = set_settings
+
+
+def _install_in_receivers() -> None:
+    """Only ebbflow can open a tensor that it has shared, so the pickle of one names a function of ours."""
+    global _rebuild_natively
+    reductions: Any = sys.modules["torch.multiprocessing.reductions"]
+    _rebuild_natively = reductions.rebuild_cuda_tensor
+    reductions.rebuild_cuda_tensor = _rebuild_cuda_tensor
+
+
+def _rebuild_cuda_tensor(*args: Any, **kwargs: Any) -> Any:
+    try:
+        install()
+    except _native.Error as error:
+        raise _native.Error(f"cannot receive a CUDA tensor from a process that is on ebbflow. {error}") from None
+    assert _rebuild_natively is not None
+    return _rebuild_natively(*args, **kwargs)
