@@ -41,7 +41,7 @@ def install() -> None:
             raise _native.Error(_TOO_LATE)
         _native.configure()
         is_first = _library is None
-        library = _library or ctypes.CDLL(build.library_for(build.Torch.at(Path(torch.__file__).parent)))
+        library = _library or ctypes.CDLL(str(build.library_for(build.Torch.at(Path(torch.__file__).parent))))
         settings.apply_environment()
         if status := library.ebbflow_install(ctypes.c_void_p(_native.torch_table())):
             raise _native.Error(_TOO_LATE if status == 1 else f"{library._name} is from another build: delete it")

@@ -405,6 +405,13 @@ C10_EXPORT int ebbflow_install(const ebbflow::Table* table) {
   if (table->size != sizeof(Table)) return 2;
   auto* current = caching::allocator.load();
   if (current != instance && current->initialized()) return 1;
+  // PyTorch reads its settings on first use, and then insists that a `backend` there names the allocator in place.
+  try {
+    c10::CachingAllocator::AcceleratorAllocatorConfig::instance();
+    caching::CUDAAllocatorConfig::instance();
+  } catch (const std::exception&) {
+    // PyTorch meets the bad setting again at first use, and reports it as it always does.
+  }
   ebbflow::table = table;
   caching::allocator.store(instance);
   c10::SetAllocator(c10::kCUDA, instance, 0);

@@ -53,7 +53,7 @@ class Torch:
     def cuda_includes(self) -> list[Path]:
         """The folders with CUDA's headers: from wheels if they are there, else from a toolkit."""
         major = self.cuda.split(".")[0]
-        wheels = [Path(site) / "nvidia" for site in (self.folder.parent, *sys.path)]
+        wheels = [Path(site) / "nvidia" for site in (str(self.folder.parent), *sys.path)]
         roots = [wheel / name for wheel in wheels for name in (f"cu{major}", "cuda_runtime", "cuda_nvcc")]
         roots += [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
         folders = [root / "include" for root in [*roots, Path("/usr/local/cuda"), Path("/usr")]]

@@ -221,7 +221,11 @@ def numba_allocates_and_frees():
 
 def numba_frees_under_a_stalled_kernel():
     import cupy
+    import numpy
     from numba import cuda
+
+    # numba-cuda 0.30 compiles nothing without this alias, which NumPy 2.5 removed.
+    numpy.__dict__.setdefault("row_stack", numpy.vstack)
 
     @cuda.jit
     def late(data, seen, naps):
