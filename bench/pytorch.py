@@ -6,15 +6,17 @@ Each process's result is appended to a file, so the parts can be run separately 
 """
 
 import argparse
+import itertools
 import subprocess
 import sys
 import threading
 import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from pytorch_jobs import ALLOCATORS, LIBRARIES, OUT_OF_MEMORY, Job, Parent
+from pytorch_jobs import ALLOCATORS, LIBRARIES, OUT_OF_MEMORY, Job, Worker
 from pytorch_report import LIMIT_RATIO, Results, print_report
 from tables import print_hardware
 
@@ -41,14 +43,21 @@ def free_gibibytes() -> int:
 class Runner:
     """Runs jobs, as many at once as fit in the card, and records their results."""
 
-    def __init__(self, allocators: list[str], workloads: list[str], results: Results) -> None:
+    def __init__(self, allocators: list[str], results: Results) -> None:
         self.start = time.monotonic()
         self.results = results
         self.capacity = self.free = free_gibibytes()
         self.changed = threading.Condition()
-        self.parents = {allocator: Parent(allocator, workloads) for allocator in allocators}
-        for allocator, parent in self.parents.items():
-            self.say(f"{allocator}: {'ready' if parent.wait() else 'cannot fork, so each job imports for itself'}")
+        self.allocators = allocators
+        self.ready: defaultdict[tuple[str, str], list[Worker]] = defaultdict(list)
+
+    def start_workers(self, jobs: list[Job]) -> None:
+        """Has a process ready for each job. No import then runs beside a timed job."""
+        for (allocator, workload), count in Counter((job.allocator, job.workload) for job in jobs).items():
+            workers = self.ready[allocator, workload]
+            workers += [Worker(allocator, workload) for _ in range(count - len(workers))]
+        for worker in itertools.chain(*self.ready.values()):
+            worker.wait()
 
     def say(self, text: str) -> None:
         print(f"[{time.monotonic() - self.start:5.0f} s] {text}", file=sys.stderr, flush=True)
@@ -62,8 +71,9 @@ class Runner:
         with self.changed:
             self.changed.wait_for(lambda: self.free >= self.room(job))
             self.free -= self.room(job)
+            worker = self.ready[job.allocator, job.workload].pop()
         try:
-            result = self.parents[job.allocator].run(job)
+            result = worker.run(job)
         finally:
             with self.changed:
                 self.free += self.room(job)
@@ -77,6 +87,7 @@ class Runner:
             self.say(f"{job.workload} on {job.allocator}{' under the limit' if job.limit else ''}: {'; '.join(notes)}")
 
     def run(self, jobs: list[Job]) -> None:
+        self.start_workers(jobs)
         together = sorted((job for job in jobs if self.room(job) < self.capacity), key=self.room, reverse=True)
         with ThreadPoolExecutor(len(together) or 1) as threads:
             list(threads.map(self.run_one, together))
@@ -88,21 +99,21 @@ class Runner:
 def measure_memory(runner: Runner, workloads: list[str], done: list[Job]) -> None:
     """Runs what the timed jobs, whose first repeat serves as well, did not."""
     covered = {(job.workload, job.allocator) for job in done}
-    jobs = [Job(w, a) for w in workloads for a in runner.parents if (w, a) not in covered]
+    jobs = [Job(w, a) for w in workloads for a in runner.allocators if (w, a) not in covered]
     # The default's run-to-run spread needs more runs, and a second process, since cuDNN tunes once in each.
     runner.run(jobs + [Job(job.workload, "default", repeats=2) for job in jobs if job.allocator == "default"])
 
 
 def measure_limit(runner: Runner, workload: str, repeats: int) -> None:
     results = runner.results
-    if not results.first_run(workload, "default") and "default" in runner.parents:
+    if not results.first_run(workload, "default") and "default" in runner.allocators:
         runner.run([Job(workload, "default")])
     default = results.first_run(workload, "default")
     if not default:
         runner.say(f"{workload}: skipped the limit, which needs a run on the default allocator in the results")
         return
     limit = int(LIMIT_RATIO * default.live)
-    for allocator in runner.parents:
+    for allocator in runner.allocators:
         runner.run([Job(workload, allocator, repeats, timed=True, limit=limit)])
         result = results.all[-1]
         # There is no slowdown to measure if it failed, or held more than it was allowed.
@@ -143,7 +154,7 @@ def main() -> None:
     earlier = len(results.all)
     if not arguments.report:
         print_hardware()
-        runner = Runner(arguments.allocators, arguments.workloads, results)
+        runner = Runner(arguments.allocators, results)
         timed = []
         if "time" in arguments.parts:
             allocators = [a for a in arguments.allocators if arguments.time_all or a in ("ebbflow", "default")]
@@ -153,9 +164,11 @@ def main() -> None:
             runner.run(timed)
         if "memory" in arguments.parts:
             measure_memory(runner, arguments.workloads, timed)
-        for workload in arguments.workloads:
-            if "limit" in arguments.parts and workload in LIMITED:
-                measure_limit(runner, workload, arguments.limit_repeats)
+        limited = [w for w in arguments.workloads if "limit" in arguments.parts and w in LIMITED]
+        # One with the limit and one without.
+        runner.start_workers([Job(w, a) for w in limited for a in arguments.allocators] * 2)
+        for workload in limited:
+            measure_limit(runner, workload, arguments.limit_repeats)
     print_report(results, arguments.repeats)
     if any(r.error and not (r.job.limit and r.error == OUT_OF_MEMORY) for r in results.all[earlier:]):
         sys.exit("some jobs failed")

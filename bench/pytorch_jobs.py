@@ -1,16 +1,13 @@
 """Runs a workload on an allocator in a fresh process.
 
-Importing the libraries takes longer than most workloads, so a parent imports them once and forks for each job.
-There is one parent per allocator, because PyTorch picks its backend when it is imported.
+Importing the libraries takes longer than most workloads, so several processes import at once and then wait their turn.
 """
 
-import ctypes
 import gc
 import importlib
 import multiprocessing
 import os
 import signal
-import threading
 import traceback
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -33,7 +30,6 @@ LIBRARIES = {
 }
 HUNG_AFTER_SECONDS = 120
 OUT_OF_MEMORY = "out of memory"
-CUDA_ERROR_NOT_INITIALIZED = 3
 SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -66,22 +62,17 @@ class Result:
     machine: str = ""
 
 
-def prepare(allocator: str, workloads: list[str]) -> None:
-    """Selects the allocator and imports what the workloads need."""
+def prepare(allocator: str, workload: str) -> None:
+    """Selects the allocator and imports what the workload needs."""
     os.environ.pop("PYTORCH_CUDA_ALLOC_CONF", None)
     os.environ["PYTORCH_ALLOC_CONF"] = ALLOCATORS[allocator]
-    # Otherwise torch.cuda.is_available(), which some imports call, starts the driver.
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    # OpenMP's threads do not survive a fork.
+    # Many processes share the cores.
     os.environ["OMP_NUM_THREADS"] = "1"
     if allocator == "ebbflow":
         importlib.import_module("ebbflow").torch.install()
-    for name in ("workloads", "torch._dynamo", *(name for workload in workloads for name in LIBRARIES[workload])):
-        try:
-            importlib.import_module(name)
-        except ImportError as error:
-            print(f"{allocator}: cannot import {name}: {error}", flush=True)
-    # Spares each child a copy of the libraries' objects, and a pause to scan them.
+    for name in ("workloads", "torch._dynamo", *LIBRARIES[workload]):
+        importlib.import_module(name)
+    # Spares the timed steps a pause to scan the libraries' objects.
     gc.freeze()
 
 
@@ -120,95 +111,41 @@ def measure(result: Result) -> None:
         gc.collect()
 
 
-def run_in_fork(job: Job, reply: Connection) -> None:
-    """Sends the result, if the child lives to give one, then its exit status once its GPU memory is gone."""
-    child = os.fork()
-    if child == 0:
-        signal.alarm(HUNG_AFTER_SECONDS)
-        run_here(job, reply)
-    reply.send(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
-
-
-def run_here(job: Job, reply: Connection) -> None:
-    """Sends the result and ends the process."""
-    result = Result(job)
+def serve(allocator: str, workload: str, pipe: Connection) -> None:
+    """Imports, says so, runs one job and ends the process."""
+    prepare(allocator, workload)
+    pipe.send("ready")
+    result = Result(pipe.recv())
+    signal.alarm(HUNG_AFTER_SECONDS)
     try:
         measure(result)
     except Exception as error:
         traceback.print_exc()
         result.error = repr(error)
-    reply.send(result)
+    pipe.send(result)
     os._exit(0)
 
 
-def run_unforked(job: Job, reply: Connection) -> None:
-    """The slow way, for when an import starts CUDA."""
-    prepare(job.allocator, [job.workload])
-    signal.alarm(HUNG_AFTER_SECONDS)
-    run_here(job, reply)
+class Worker:
+    """A process for one job, which starts importing at once."""
 
-
-def cuda_has_started() -> bool:
-    status: int = ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(ctypes.c_void_p()))
-    return status != CUDA_ERROR_NOT_INITIALIZED
-
-
-def serve(allocator: str, workloads: list[str], requests: Connection) -> None:
-    """The parent's loop. It has no threads, so each job gets a process to wait for it."""
-    prepare(allocator, workloads)
-    if cuda_has_started():
-        return
-    requests.send("ready")
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while True:
-        try:
-            job, reply = requests.recv()
-        except EOFError:
-            os._exit(0)
-        if os.fork() == 0:
-            try:
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                run_in_fork(job, reply)
-            finally:
-                os._exit(0)
-        reply.close()
-
-
-class Parent:
-    """Starts importing at once. After `wait`, any thread may call `run`."""
-
-    def __init__(self, allocator: str, workloads: list[str]) -> None:
-        self.requests, far_end = SPAWN.Pipe()
-        self.lock = threading.Lock()
-        self.forks = False
-        SPAWN.Process(target=serve, args=(allocator, workloads, far_end), daemon=True).start()
+    def __init__(self, allocator: str, workload: str) -> None:
+        self.pipe, far_end = SPAWN.Pipe()
+        self.process = SPAWN.Process(target=serve, args=(allocator, workload, far_end), daemon=True)
+        self.process.start()
         far_end.close()
 
-    def wait(self) -> bool:
-        """Waits for the imports, and says whether jobs can be forked."""
-        try:
-            self.forks = self.requests.recv() == "ready"
-        except EOFError:
-            self.forks = False
-        return self.forks
+    def wait(self) -> None:
+        """Waits until the imports are done, or have failed."""
+        self.pipe.poll(None)
 
     def run(self, job: Job) -> Result:
-        replies, far_end = SPAWN.Pipe(duplex=False)
-        process = None
-        if self.forks:
-            with self.lock:
-                self.requests.send((job, far_end))
-        else:
-            process = SPAWN.Process(target=run_unforked, args=(job, far_end), daemon=True)
-            process.start()
-        far_end.close()
-        messages = []
+        """Returns once the process, and so its GPU memory, is gone."""
         try:
-            while True:
-                messages.append(replies.recv())
+            self.pipe.recv()
+            self.pipe.send(job)
+            result: Result | None = self.pipe.recv()
         except EOFError:
-            replies.close()
-        if process:
-            process.join()
-            messages.append(process.exitcode)
-        return messages[0] if messages and isinstance(messages[0], Result) else Result(job, error=f"died: {messages}")
+            result = None
+        self.process.join()
+        return result or Result(job, error=f"died with status {self.process.exitcode}")

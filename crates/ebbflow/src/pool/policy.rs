@@ -42,7 +42,7 @@ impl Ration {
 
 /// Up to this many held bytes the pool grows rather than gathers, which is quicker and often ends the misses.
 pub(super) fn budget(peak_live: u64) -> u64 {
-    peak_live.saturating_add((peak_live / 64).max(4 * MIB))
+    peak_live.saturating_add((peak_live / 128).max(4 * MIB))
 }
 
 /// Up to this many held bytes the pool grows rather than makes one stream wait for another.
