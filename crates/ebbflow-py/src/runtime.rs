@@ -173,8 +173,8 @@ impl Gpu {
         let mut known = lock(&self.lasting_streams);
         match known.get(&handle) {
             Some(stream) => stream.clone(),
-            // SAFETY: the caller says that it is never destroyed.
             None if lasting => {
+                // SAFETY: the caller says that it is never destroyed.
                 known.entry(handle).or_insert(unsafe { Stream::adopt(self.pool.device(), handle, ()) }).clone()
             }
             // SAFETY: passed on to the caller.
