@@ -56,12 +56,14 @@ pub(crate) enum Work {
         len: u64,
     },
     /// Writes the [`pattern`] for `seed`. `address` is a multiple of 8.
+    #[cfg_attr(not(feature = "trace"), allow(dead_code))]
     WritePattern {
         address: u64,
         len: u64,
         seed: u64,
     },
     /// Sets the 8 bytes at `verdict` to `seed` if the range does not hold that pattern.
+    #[cfg_attr(not(feature = "trace"), allow(dead_code))]
     CheckPattern {
         address: u64,
         len: u64,
