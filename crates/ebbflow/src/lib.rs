@@ -21,12 +21,16 @@ mod backend;
 mod buffer;
 mod error;
 mod fit;
+mod host;
 mod pool;
 mod size;
+mod synced;
 #[cfg(test)]
 mod testing;
 #[cfg(feature = "trace")]
 pub mod trace;
+mod wait;
+mod workspace;
 
 pub use backend::device::{Device, DeviceInfo, DeviceKind, DeviceStats};
 pub use backend::fence::Fence;
@@ -34,10 +38,13 @@ pub use backend::sim;
 pub use backend::stream::Stream;
 pub use buffer::Buffer;
 pub use error::{Cause, DriverError, Error, OutOfMemory, Result};
+pub use host::{HostBlock, HostPool};
 pub use pool::{
     Arena, Block, Capture, Config, Export, Hook, Import, Mode, Pool, Region, Route, SharedPage, Stats, Verdict,
 };
 pub use size::{Amount, Bytes};
+pub use synced::*;
+pub use workspace::*;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/rust.md")]

@@ -142,6 +142,11 @@ impl Device {
         Self::new(Arc::new(host::Host::new()))
     }
 
+    /// A source of host memory that `device` pins. Only its chunks are of use.
+    pub(crate) fn pinned_by(device: &Self) -> Self {
+        Self::new(Arc::new(host::Host::pinned_by(device)))
+    }
+
     /// The first GPU if there is one, else the host. The first call loads the driver, which can block.
     pub fn auto() -> Self {
         Self::cuda(0).unwrap_or_else(|_| Self::host())

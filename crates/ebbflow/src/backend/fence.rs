@@ -1,13 +1,17 @@
 //! Points in a stream, and the care that graph capture needs around them.
 
+use super::stream::StreamKey;
 use super::{CaptureState, RawEvent, RawStream, lock};
 use crate::{Device, Result};
 use std::fmt;
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
 
 struct Event {
     device: Device,
     raw: RawEvent,
+    /// Its stream, if that is known, and two ticks of a clock between which it was recorded.
+    place: OnceLock<(StreamKey, Range<u64>)>,
 }
 
 impl Drop for Event {
@@ -34,8 +38,19 @@ impl Fence {
         self.device().call(|backend| backend.wait_on_host(self.0.raw))
     }
 
-    pub(super) fn device(&self) -> &Device {
+    pub(crate) fn device(&self) -> &Device {
         &self.0.device
+    }
+
+    pub(super) fn set_place(&self, stream: StreamKey, ticks: Range<u64>) {
+        self.0.place.get_or_init(|| (stream, ticks));
+    }
+
+    /// Whether this fence is known not to pass before `other`.
+    pub(crate) fn covers(&self, other: &Self) -> bool {
+        let places = self.0.place.get().zip(other.0.place.get());
+        Arc::ptr_eq(&self.0, &other.0)
+            || places.is_some_and(|(ours, theirs)| ours.0 == theirs.0 && ours.1.start > theirs.1.end)
     }
 
     /// Makes later work on `stream` wait for this fence.
@@ -65,7 +80,7 @@ impl Device {
     fn record(&self, stream: Option<RawStream>) -> Result<Fence> {
         let spare = lock(&self.shared.spare_events).pop();
         let raw = spare.map_or_else(|| self.call(|backend| backend.create_event()), Ok)?;
-        let fence = Fence(Arc::new(Event { device: self.clone(), raw }));
+        let fence = Fence(Arc::new(Event { device: self.clone(), raw, place: OnceLock::new() }));
         self.call(|backend| backend.record(raw, stream))?;
         Ok(fence)
     }

@@ -9,9 +9,11 @@ pub(crate) mod fence;
 mod host;
 pub(crate) mod memory;
 pub(crate) mod pattern;
+mod pinned;
 pub(crate) mod process;
 pub mod sim;
 pub(crate) mod stream;
+mod transfer;
 
 use crate::{DeviceInfo, Error, Result};
 use std::fs::File;
@@ -50,6 +52,24 @@ pub(crate) enum Work {
         len: u64,
         byte: u8,
     },
+    /// Repeats `word` from `address` on. The last repeat may be cut short.
+    Repeat {
+        address: u64,
+        len: u64,
+        word: [u8; 8],
+    },
+    /// `from` is a host address.
+    Upload {
+        to: u64,
+        from: u64,
+        len: u64,
+    },
+    /// `to` is a host address.
+    Download {
+        to: u64,
+        from: u64,
+        len: u64,
+    },
     Copy {
         to: u64,
         from: u64,
@@ -82,6 +102,18 @@ pub(crate) trait Backend: Send + Sync {
     fn share_chunks(&self, peer: u32) -> Result<()>;
     fn paging(&self) -> Option<&dyn Paging>;
 
+    /// Page-locks host memory for every device. Blocks for as long as that takes.
+    ///
+    /// # Safety
+    /// The range must stay mapped until it is unpinned.
+    unsafe fn pin(&self, address: u64, len: u64) -> Result<()>;
+    /// May wait for the whole device. No work may be using the range.
+    fn unpin(&self, address: u64) -> Result<()>;
+    /// The NUMA node that the device is attached to.
+    fn host_node(&self) -> Option<u32> {
+        None
+    }
+
     fn create_stream(&self) -> Result<RawStream>;
     /// Queued work still runs, and the handle may be handed out again.
     fn destroy_stream(&self, stream: RawStream) -> Result<()>;
@@ -104,6 +136,23 @@ pub(crate) trait Backend: Send + Sync {
     /// The ranges must stay allocated until the work ends, and all other use of them must be ordered before
     /// or after it. Those that it reads must be initialised, and a copy's two ranges must not overlap.
     unsafe fn enqueue(&self, work: Work, stream: RawStream) -> Result<()>;
+    /// Fills each `(address, len)`.
+    ///
+    /// # Safety
+    /// As for [`Backend::enqueue`].
+    unsafe fn fill_many(&self, ranges: &[(u64, u64)], byte: u8, stream: RawStream) -> Result<()> {
+        let mut fills = ranges.iter().filter(|range| range.1 > 0);
+        // SAFETY: passed on to the caller.
+        fills.try_for_each(|&(address, len)| unsafe { self.enqueue(Work::Fill { address, len, byte }, stream) })
+    }
+    /// Queues pieces of work, none of them empty, that may run in any order or at once.
+    ///
+    /// # Safety
+    /// As for [`Backend::enqueue`].
+    unsafe fn enqueue_many(&self, batch: &[Work], stream: RawStream) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        batch.iter().try_for_each(|&work| unsafe { self.enqueue(work, stream) })
+    }
     /// Copies in stream order, and blocks the host until `from` has been read.
     ///
     /// # Safety

@@ -121,7 +121,12 @@ impl Stream {
 
     /// A fence after the work queued so far. Does not block.
     pub fn fence(&self) -> Result<Fence> {
-        self.device().fence_stream(self.raw())?.ok_or(Error::Capturing("fencing a capturing stream"))
+        let before = unique_id();
+        let fence = self.device().fence_stream(self.raw())?.ok_or(Error::Capturing("fencing a capturing stream"))?;
+        if !self.is_borrowed() {
+            fence.set_place(self.key(), before..unique_id());
+        }
+        Ok(fence)
     }
 
     /// Makes work queued from now on wait for `fence`. Does not block the host.

@@ -87,6 +87,7 @@ functions! {
     cuDeviceGet(*mut c_int, c_int);
     cuDeviceGetName(*mut c_char, c_int, c_int);
     cuDeviceGetAttribute(*mut c_int, c_int, c_int);
+    cuDeviceGetPCIBusId(*mut c_char, c_int, c_int);
     cuDeviceTotalMem_v2(*mut usize, c_int);
     cuDevicePrimaryCtxRetain(*mut Handle, c_int);
     cuCtxGetCurrent(*mut Handle);
@@ -100,6 +101,8 @@ functions! {
     cuMemGetInfo_v2(*mut usize, *mut usize);
     cuMemAlloc_v2(*mut u64, usize);
     cuMemFree_v2(u64);
+    cuMemHostRegister_v2(u64, usize, c_uint);
+    cuMemHostUnregister(u64);
     cuMemGetAllocationGranularity(*mut usize, *const PageProperties, c_int);
     cuMemAddressReserve(*mut u64, usize, usize, u64, u64);
     cuMemAddressFree(u64, usize);
@@ -124,6 +127,8 @@ functions! {
     cuEventSynchronize(Handle);
     cuLaunchHostFunc(Handle, unsafe extern "system" fn(*mut c_void), *mut c_void);
     cuMemsetD8Async(u64, u8, usize, Handle);
+    cuMemsetD16Async(u64, u16, usize, Handle);
+    cuMemsetD32Async(u64, u32, usize, Handle);
     cuMemcpyDtoDAsync_v2(u64, u64, usize, Handle);
     cuMemcpyHtoDAsync_v2(u64, *const u8, usize, Handle);
     cuMemcpyDtoHAsync_v2(*mut u8, u64, usize, Handle);

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, c_int};
 use std::sync::{Arc, Mutex};
 
+const READS_PINNED_IN_PLACE: c_int = 91;
 const HAS_PAGES: c_int = 102;
 const HAS_DESCRIPTORS: c_int = 103;
 const HAS_RDMA_PAGES: c_int = 110;
@@ -53,6 +54,15 @@ pub(crate) fn current() -> Result<Device> {
     describe(api, device, Some(handle))
 }
 
+/// The NUMA node of the GPU's PCI slot, where the system says.
+pub(super) fn host_node(api: &Api, device: c_int) -> Option<u32> {
+    let mut slot = [0u8; 32];
+    // SAFETY: the name is given one byte less than it has, so it ends in zero.
+    unsafe { driver!(api, cuDeviceGetPCIBusId(slot.as_mut_ptr().cast(), 31, device)) }.ok()?;
+    let slot = CStr::from_bytes_until_nul(&slot).ok()?.to_str().ok()?.to_ascii_lowercase();
+    std::fs::read_to_string(format!("/sys/bus/pci/devices/{slot}/numa_node")).ok()?.trim().parse().ok()
+}
+
 fn describe(api: &'static Api, device: c_int, context: Option<Handle>) -> Result<Device> {
     let has = |attribute| {
         let mut value = 0;
@@ -83,6 +93,7 @@ fn describe(api: &'static Api, device: c_int, context: Option<Handle>) -> Result
     Ok(Device::new(Arc::new(Cuda {
         info,
         features: PageFeatures { exportable: cfg!(unix) && has(HAS_DESCRIPTORS), rdma: has(HAS_RDMA_PAGES) },
+        reads_pinned: has(READS_PINNED_IN_PLACE),
         context: Context::new(api, device, context),
         kernels: Default::default(),
     })))

@@ -4,7 +4,7 @@ use super::api::{Handle, driver};
 use super::context::Entered;
 use crate::Result;
 use crate::backend::{RawStream, lock, pattern};
-use std::ffi::c_void;
+use std::ffi::{CStr, c_void};
 use std::sync::Mutex;
 
 const THREADS: u32 = 256;
@@ -13,22 +13,27 @@ const MOST_BLOCKS: u64 = 8192;
 #[derive(Default)]
 pub(super) struct Kernels {
     pattern: Mutex<Option<Handle>>,
+    ranges: Mutex<Option<Handle>>,
+}
+
+/// `source` ends in a zero byte. Loading may wait for running kernels, but does not disturb a capture.
+fn load(slot: &Mutex<Option<Handle>>, context: &Entered, source: &str, name: &CStr) -> Result<Handle> {
+    let mut loaded = lock(slot);
+    if let Some(function) = *loaded {
+        return Ok(function);
+    }
+    let (mut module, mut function) = (0, 0);
+    // SAFETY: both strings end in a zero byte, and each call writes one handle.
+    unsafe {
+        driver!(context.api, cuModuleLoadData(&mut module, source.as_ptr().cast()))?;
+        driver!(context.api, cuModuleGetFunction(&mut function, module, name.as_ptr()))?;
+    }
+    Ok(*loaded.insert(function))
 }
 
 impl Kernels {
-    fn pattern_function(&self, context: &Entered) -> Result<Handle> {
-        let mut loaded = lock(&self.pattern);
-        if let Some(function) = *loaded {
-            return Ok(function);
-        }
-        let source = concat!(include_str!("pattern.ptx"), "\0");
-        let (mut module, mut function) = (0, 0);
-        // SAFETY: both strings end in a zero byte, and each call writes one handle.
-        unsafe {
-            driver!(context.api, cuModuleLoadData(&mut module, source.as_ptr().cast()))?;
-            driver!(context.api, cuModuleGetFunction(&mut function, module, c"pattern".as_ptr()))?;
-        }
-        Ok(*loaded.insert(function))
+    pub fn ranges(&self, context: &Entered) -> Result<Handle> {
+        load(&self.ranges, context, concat!(include_str!("ranges.ptx"), "\0"), c"ranges")
     }
 
     /// Writes the test pattern, or checks it if `verdict` is not zero.
@@ -41,7 +46,7 @@ impl Kernels {
         [address, len, seed, verdict]: [u64; 4],
         stream: RawStream,
     ) -> Result<()> {
-        let function = self.pattern_function(context)?;
+        let function = load(&self.pattern, context, concat!(include_str!("pattern.ptx"), "\0"), c"pattern")?;
         let blocks = len.div_ceil(8 * u64::from(THREADS)).clamp(1, MOST_BLOCKS) as u32;
         let mut values = [address, len, seed, pattern::MULTIPLIER, verdict];
         let mut pointers = values.each_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());

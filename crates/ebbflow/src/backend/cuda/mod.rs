@@ -8,9 +8,12 @@ mod context;
 mod discover;
 mod kernels;
 mod paging;
+mod pinning;
+mod ranges;
 
 pub(super) use discover::{count, current, primary};
 
+use super::host::memory::pointer;
 use super::{Backend, CaptureState, HostJob, PageFeatures, Paging, RawEvent, RawStream, Work};
 use crate::{DeviceInfo, Result};
 use api::{CAPTURE_IMPLICIT, NOT_READY, PEER_ACCESS_ALREADY_ENABLED, driver};
@@ -26,6 +29,8 @@ const ALIGNMENT: u64 = 512;
 struct Cuda {
     info: DeviceInfo,
     features: PageFeatures,
+    /// Whether kernels can use pinned memory at its host address.
+    reads_pinned: bool,
     context: Context,
     kernels: kernels::Kernels,
 }
@@ -64,6 +69,19 @@ impl Backend for Cuda {
 
     fn paging(&self) -> Option<&dyn Paging> {
         self.info.page_size.map(|_| self as _)
+    }
+
+    unsafe fn pin(&self, address: u64, len: u64) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { pinning::pin(&self.context.enter()?, address, len) }
+    }
+
+    fn unpin(&self, address: u64) -> Result<()> {
+        pinning::unpin(&self.context.enter()?, address)
+    }
+
+    fn host_node(&self) -> Option<u32> {
+        discover::host_node(self.context.api, self.context.device)
     }
 
     fn create_stream(&self) -> Result<RawStream> {
@@ -166,6 +184,13 @@ impl Backend for Cuda {
                 Work::Fill { address, len, byte } => {
                     driver!(context.api, cuMemsetD8Async(address, byte, len as usize, stream)).map(drop)
                 }
+                Work::Repeat { address, len, word } => self.repeat(&context, address, len, word, stream),
+                Work::Upload { to, from, len } => {
+                    driver!(context.api, cuMemcpyHtoDAsync_v2(to, pointer(from), len as usize, stream)).map(drop)
+                }
+                Work::Download { to, from, len } => {
+                    driver!(context.api, cuMemcpyDtoHAsync_v2(pointer(to), from, len as usize, stream)).map(drop)
+                }
                 Work::Copy { to, from, len } => {
                     driver!(context.api, cuMemcpyDtoDAsync_v2(to, from, len as usize, stream)).map(drop)
                 }
@@ -177,6 +202,16 @@ impl Backend for Cuda {
                 }
             }
         }
+    }
+
+    unsafe fn fill_many(&self, ranges: &[(u64, u64)], byte: u8, stream: RawStream) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.fill_ranges(&self.context.enter()?, ranges, u64::from_le_bytes([byte; 8]), stream) }
+    }
+
+    unsafe fn enqueue_many(&self, batch: &[Work], stream: RawStream) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.copy_ranges(&self.context.enter()?, batch, stream) }
     }
 
     unsafe fn upload(&self, to: u64, from: &[u8], stream: RawStream) -> Result<()> {

@@ -6,7 +6,7 @@ use std::alloc::Layout;
 pub(super) const ALIGNMENT: u64 = 512;
 const HUGE_PAGE: u64 = 2 * MIB;
 
-pub(super) struct Allocation {
+pub(in crate::backend) struct Allocation {
     address: usize,
     layout: Layout,
 }
@@ -40,7 +40,7 @@ impl Drop for Allocation {
     }
 }
 
-pub(super) fn pointer(address: u64) -> *mut u8 {
+pub(in crate::backend) fn pointer(address: u64) -> *mut u8 {
     std::ptr::with_exposed_provenance_mut(address as usize)
 }
 

@@ -1,11 +1,12 @@
 //! The host as a device: real memory, and a worker thread for each stream.
 
-mod memory;
+pub(super) mod memory;
 mod queue;
 
+use super::pinned::Mapping;
 use super::{Backend, CaptureState, HostJob, Paging, RawEvent, RawStream, Work, lock, pattern};
 use crate::error::DriverErrorKind;
-use crate::{DeviceInfo, DeviceKind, Error, Result};
+use crate::{Device, DeviceInfo, DeviceKind, Error, Result};
 use memory::{Allocation, pointer};
 use queue::{Mark, Queue};
 use std::collections::BTreeMap;
@@ -20,11 +21,14 @@ struct Objects {
     draining: Vec<Mark>,
     events: BTreeMap<RawEvent, Vec<Mark>>,
     chunks: BTreeMap<u64, Allocation>,
+    pinned_chunks: BTreeMap<u64, Mapping>,
 }
 
 pub(super) struct Host {
     info: DeviceInfo,
     objects: Mutex<Objects>,
+    /// The device that pins every chunk.
+    pinner: Option<Device>,
 }
 
 fn unknown(what: &str) -> Error {
@@ -45,7 +49,14 @@ impl Host {
             has_addresses: true,
         };
         let objects = Objects { streams: [(0, Arc::default())].into(), ..Objects::default() };
-        Self { info, objects: Mutex::new(objects) }
+        Self { info, objects: Mutex::new(objects), pinner: None }
+    }
+
+    pub fn pinned_by(device: &Device) -> Self {
+        let mut host = Self::new();
+        host.info.name = format!("the host, pinned for {}", device.info().name);
+        host.pinner = Some(device.clone());
+        host
     }
 
     fn queue(&self, stream: RawStream) -> Result<Arc<Queue>> {
@@ -70,8 +81,17 @@ unsafe fn perform(work: Work) {
     match work {
         // SAFETY: the caller vouches for the range.
         Work::Fill { address, len, byte } => unsafe { pointer(address).write_bytes(byte, len as usize) },
-        // SAFETY: the caller vouches for both ranges, which do not overlap.
-        Work::Copy { to, from, len } => unsafe { pointer(to).copy_from_nonoverlapping(pointer(from), len as usize) },
+        Work::Repeat { address, len, word } => {
+            // SAFETY: the caller vouches for the range, and the slice is only written.
+            let bytes = unsafe { std::slice::from_raw_parts_mut(pointer(address).cast(), len as usize) };
+            let (word, (words, tail)) = (word.map(std::mem::MaybeUninit::new), bytes.as_chunks_mut::<8>());
+            words.fill(word);
+            tail.copy_from_slice(&word[..tail.len()]);
+        }
+        Work::Copy { to, from, len } | Work::Upload { to, from, len } | Work::Download { to, from, len } => {
+            // SAFETY: the caller vouches for both ranges, which do not overlap.
+            unsafe { pointer(to).copy_from_nonoverlapping(pointer(from), len as usize) }
+        }
         Work::WritePattern { address, len, seed } => {
             // SAFETY: the caller vouches for the range, and the slice is only written.
             pattern::write(unsafe { std::slice::from_raw_parts_mut(pointer(address).cast(), len as usize) }, seed);
@@ -96,6 +116,12 @@ impl Backend for Host {
     }
 
     fn alloc_chunk(&self, len: u64) -> Result<u64> {
+        if let Some(pinner) = &self.pinner {
+            let mapping = Mapping::pinned(pinner, len)?;
+            let address = mapping.address();
+            lock(&self.objects).pinned_chunks.insert(address, mapping);
+            return Ok(address);
+        }
         let refused = || DriverErrorKind::Exhausted.error("allocating host memory", 0, "out of memory");
         let allocation = Allocation::new(len).ok_or_else(refused)?;
         let address = allocation.address();
@@ -104,6 +130,14 @@ impl Backend for Host {
     }
 
     fn free_chunk(&self, address: u64) -> Result<()> {
+        if let Some(pinner) = &self.pinner {
+            if pinner.is_capturing() {
+                return Err(Error::Capturing("unpinning waits for the device"));
+            }
+            pinner.call(|backend| backend.unpin(address))?;
+            let mapping = lock(&self.objects).pinned_chunks.remove(&address);
+            return mapping.map(drop).ok_or_else(|| unknown("chunk"));
+        }
         let allocation = lock(&self.objects).chunks.remove(&address);
         allocation.map(drop).ok_or_else(|| unknown("chunk"))
     }
@@ -114,6 +148,14 @@ impl Backend for Host {
 
     fn paging(&self) -> Option<&dyn Paging> {
         None
+    }
+
+    unsafe fn pin(&self, _address: u64, _len: u64) -> Result<()> {
+        Ok(())
+    }
+
+    fn unpin(&self, _address: u64) -> Result<()> {
+        Ok(())
     }
 
     fn create_stream(&self) -> Result<RawStream> {

@@ -12,6 +12,7 @@ pub(super) type Pieces = Vec<Range<u64>>;
 #[derive(Clone, PartialEq)]
 pub(super) enum Content {
     Fill(u8),
+    Repeat { word: [u8; 8], origin: u64 },
     Pattern { seed: u64, origin: u64 },
     Bytes { data: Arc<[u8]>, origin: u64 },
 }
@@ -25,7 +26,7 @@ impl Default for Content {
 
 impl Content {
     fn moved(mut self, from: u64, to: u64) -> Self {
-        if let Self::Pattern { origin, .. } | Self::Bytes { origin, .. } = &mut self {
+        if let Self::Repeat { origin, .. } | Self::Pattern { origin, .. } | Self::Bytes { origin, .. } = &mut self {
             *origin = origin.wrapping_sub(from).wrapping_add(to);
         }
         self
@@ -34,6 +35,7 @@ impl Content {
     fn byte(&self, at: u64) -> u8 {
         match self {
             Self::Fill(byte) => *byte,
+            Self::Repeat { word, origin } => word[at.wrapping_sub(*origin) as usize % 8],
             Self::Pattern { seed, origin } => {
                 let offset = at.wrapping_sub(*origin);
                 pattern::word(*seed, offset / 8)[offset as usize % 8]

@@ -146,6 +146,23 @@ impl Backend for Driver {
         self.info.page_size.map(|_| self as _)
     }
 
+    unsafe fn pin(&self, address: u64, len: u64) -> Result<()> {
+        self.call(Call::Pin, |machine| match machine.pinned.insert(address, len) {
+            None => Ok(()),
+            Some(_) => Err(Fault { kind: FaultKind::Misuse, detail: format!("{address:#x} is pinned twice") }.into()),
+        })
+    }
+
+    fn unpin(&self, address: u64) -> Result<()> {
+        self.call(Call::Unpin, |machine| {
+            if !machine.captures.is_empty() {
+                return Err(ruined("unpinning").into());
+            }
+            let unknown = || Fault { kind: FaultKind::Misuse, detail: format!("{address:#x} is not pinned") };
+            Ok(machine.pinned.remove(&address).map(drop).ok_or_else(unknown)?)
+        })
+    }
+
     fn create_stream(&self) -> Result<RawStream> {
         self.call(Call::CreateStream, |machine| Ok(machine.create_stream()))
     }

@@ -4,6 +4,7 @@ use super::contents::{self, Content, Image, Pieces};
 use super::memory::Memory;
 use super::order::{Clock, Order, Step, StreamId};
 use super::{Call, Failure, Fault, FaultKind, SimConfig};
+use crate::backend::host::memory::pointer;
 use crate::backend::{RawEvent, RawPage, RawStream, Work};
 use std::collections::BTreeMap;
 use std::thread::ThreadId;
@@ -18,6 +19,8 @@ pub(super) enum Op {
     Copy { to: u64, from: u64, len: u64 },
     Check { address: u64, len: u64, expected: Content, verdict: Option<(u64, u64)> },
     Read { address: u64, len: u64, ticket: u64 },
+    Upload { to: u64, from: u64, len: u64 },
+    Download { to: u64, from: u64, len: u64 },
 }
 
 impl From<Work> for Op {
@@ -25,6 +28,11 @@ impl From<Work> for Op {
         let pattern = |seed| Content::Pattern { seed, origin: 0 };
         match work {
             Work::Fill { address, len, byte } => Self::Write { address, len, content: Content::Fill(byte) },
+            Work::Repeat { address, len, word } => {
+                Self::Write { address, len, content: Content::Repeat { word, origin: 0 } }
+            }
+            Work::Upload { to, from, len } => Self::Upload { to, from, len },
+            Work::Download { to, from, len } => Self::Download { to, from, len },
             Work::Copy { to, from, len } => Self::Copy { to, from, len },
             Work::WritePattern { address, len, seed } => Self::Write { address, len, content: pattern(seed) },
             Work::CheckPattern { address, len, seed, verdict } => {
@@ -58,6 +66,8 @@ pub(super) struct Machine {
     /// Exported pages by descriptor number.
     pub exports: BTreeMap<i32, RawPage>,
     pub downloads: BTreeMap<u64, Image>,
+    /// The lengths of pinned host ranges, by address.
+    pub pinned: BTreeMap<u64, u64>,
     last_number: u64,
     pub faults: Vec<Fault>,
     pub calls: BTreeMap<Call, u64>,
@@ -141,8 +151,28 @@ impl Machine {
                 }
             }
             Op::Read { address, len, ticket } => Step::Read(self.access(address, len, false, stream)?, ticket),
+            Op::Upload { to, from, len } => {
+                self.check_host_range(from, len)?;
+                Step::Upload(self.access(to, len, true, stream)?, from..from + len)
+            }
+            Op::Download { to, from, len } => {
+                self.check_host_range(to, len)?;
+                Step::Download(self.access(from, len, false, stream)?, to)
+            }
         };
         self.push(stream, step);
+        Ok(())
+    }
+
+    /// As on CUDA, a copy that starts in a pinned range must end in it.
+    fn check_host_range(&self, address: u64, len: u64) -> Result<(), Fault> {
+        let end = self.pinned.range(..=address).next_back().map_or(0, |(start, len)| start + len);
+        if address < end && address + len > end {
+            return Err(Fault {
+                kind: FaultKind::BadAddress,
+                detail: format!("{address:#x}+{len} leaves its pinned range"),
+            });
+        }
         Ok(())
     }
 
@@ -174,6 +204,18 @@ impl Machine {
                 Step::Write(pieces, image) => contents.write(&pieces, &image),
                 Step::Copy { to, from } => contents.write(&to, &contents.read(&from)),
                 Step::Read(pieces, ticket) => drop(self.downloads.insert(ticket, contents.read(&pieces))),
+                Step::Upload(pieces, from) => {
+                    let len = from.end - from.start;
+                    // SAFETY: whoever queued the upload keeps the range valid and unchanged until it has run.
+                    let data = unsafe { std::slice::from_raw_parts(pointer(from.start), len as usize) }.into();
+                    contents.write(&pieces, &vec![(0..len, Content::Bytes { data, origin: 0 })]);
+                }
+                Step::Download(pieces, to) => {
+                    for (address, byte) in (to..).zip(contents::bytes_of(&contents.read(&pieces))) {
+                        // SAFETY: whoever queued the download keeps the range valid and unused until it has run.
+                        unsafe { pointer(address).write(byte) };
+                    }
+                }
                 Step::Check { pieces, expected, .. } if contents::holds(&contents.read(&pieces), &expected) => {}
                 Step::Check { verdict: Some((word, seed)), .. } => {
                     contents.write(&word, &vec![(0..8, Content::Bytes { data: seed.to_le_bytes().into(), origin: 0 })]);

@@ -91,6 +91,8 @@ calls! {
     GrantAccess "granting access",
     Unmap "unmapping a page",
     Share "exporting or importing a page",
+    Pin "pinning host memory",
+    Unpin "unpinning host memory",
     CreateStream "creating a stream",
     DestroyStream "destroying a stream",
     CreateEvent "creating an event",
@@ -150,6 +152,8 @@ pub struct Fault {
 pub struct Usage {
     /// Physical bytes.
     pub memory: u64,
+    /// Pinned host bytes.
+    pub pinned: u64,
     /// Bytes of address space.
     pub addresses: u64,
     /// Handles to pages.
@@ -324,6 +328,7 @@ impl Sim {
         let machine = lock(&self.driver.machine);
         Usage {
             memory: machine.memory.used,
+            pinned: machine.pinned.values().sum(),
             addresses: machine.memory.reserved(),
             pages: machine.memory.handles,
             mappings: machine.memory.mapping_count(),

@@ -25,6 +25,10 @@ pub(super) enum Step {
     },
     /// Keeps what it read under this ticket.
     Read(Pieces, u64),
+    /// Reads these host addresses when it runs.
+    Upload(Pieces, std::ops::Range<u64>),
+    /// Writes from this host address on when it runs.
+    Download(Pieces, u64),
 }
 
 #[derive(Default)]

@@ -1,0 +1,176 @@
+//! Pools of host memory: the device pool's code, in chunk mode, over plain or pinned memory.
+//!
+//! The host is ordered with no stream, so a block goes back to that pool only once its transfers are done.
+
+mod block;
+mod waiting;
+
+pub use block::HostBlock;
+
+use crate::{Amount, Config, Device, Error, Mode, Pool, Result, Stats, Stream};
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use waiting::Waiting;
+
+/// Blocks that one allocation finds still in use before it stops looking.
+const PATIENCE: usize = 4;
+
+struct Shared {
+    waiting: Waiting,
+    pool: Pool,
+    /// Never has work. It gives the pool's blocks one lane.
+    stream: Stream,
+    refusals: AtomicU64,
+    /// Last, so that it outlasts the pool.
+    pinner: Option<Arc<Pinner>>,
+}
+
+/// Leaves the chunks that a dropped pool could not unpin for the pinning device's pools to try again.
+struct Pinner {
+    device: Device,
+    source: Device,
+}
+
+impl Drop for Pinner {
+    fn drop(&mut self) {
+        let source = self.source.clone();
+        self.device.retire(move |device| match device.is_capturing() {
+            true => Err(Error::Capturing("unpinning waits for the device")),
+            false => source.retry_leftovers(),
+        });
+    }
+}
+
+/// A pool of plain or pinned host memory. Clones are cheap and refer to the same pool.
+///
+/// It lasts until it and all its blocks are dropped. If transfers are still running then, a thread waits for them
+/// and frees the memory. Otherwise the last drop frees it, and unpinning may wait for the device.
+#[derive(Clone)]
+pub struct HostPool {
+    shared: Arc<Shared>,
+    fallback: Option<Arc<HostPool>>,
+}
+
+impl HostPool {
+    /// A pool of ordinary memory, which needs no GPU. Percentages in `config` are of the host's memory. Does not
+    /// block.
+    pub fn plain(config: &Config) -> Result<Self> {
+        Self::over(&Device::host(), None, config)
+    }
+
+    /// A pool of page-locked memory near `device`, which every device can copy to and from without blocking the
+    /// host. Blocks only to pin a reserve.
+    pub fn pinned(device: &Device, config: &Config) -> Result<Self> {
+        device.check_process()?;
+        let source = Device::pinned_by(device);
+        Self::over(&source, Some(Arc::new(Pinner { device: device.clone(), source: source.clone() })), config)
+    }
+
+    fn over(source: &Device, pinner: Option<Arc<Pinner>>, config: &Config) -> Result<Self> {
+        // Settings meant for a GPU's pool should do here too.
+        let config = Config { mode: config.mode.filter(|&mode| mode != Mode::Pages), ..config.clone() };
+        let (pool, stream) = (Pool::with_config(source, &config)?, source.default_stream());
+        let shared = Shared { waiting: Waiting::default(), pool, stream, refusals: AtomicU64::new(0), pinner };
+        Ok(Self { shared: Arc::new(shared), fallback: None })
+    }
+
+    /// A handle that gives plain memory when pinning fails or the limit is reached, which
+    /// [`HostBlock::is_pinned`] shows. That memory is outside the limit and the stats. A plain pool is returned as
+    /// it is. Does not block.
+    #[must_use]
+    pub fn or_pageable(mut self) -> Self {
+        if self.shared.pinner.is_some() && self.fallback.is_none() {
+            self.fallback = Self::plain(&Config::default()).ok().map(Arc::new);
+        }
+        self
+    }
+
+    /// Allocates `bytes` that no transfer is using, aligned to 512. Zero bytes give an empty block.
+    ///
+    /// Blocks the host to pin or unpin memory, and for transfers on dropped blocks only when the alternative is to
+    /// run out.
+    pub fn alloc(&self, bytes: u64) -> Result<HostBlock> {
+        self.alloc_aligned(bytes, 1)
+    }
+
+    fn alloc_aligned(&self, bytes: u64, alignment: u64) -> Result<HostBlock> {
+        match (self.shared.alloc(bytes, alignment), &self.fallback) {
+            (Ok(block), _) => Ok(HostBlock::new(block, self.shared.clone())),
+            (Err(Error::OutOfMemory(_) | Error::Driver(_) | Error::Unsupported(_)), Some(fallback)) => {
+                fallback.alloc_aligned(bytes, alignment)
+            }
+            (Err(error), _) => Err(error),
+        }
+    }
+
+    /// The pool's figures. A dropped block that waits for a transfer is held, but not live. Does not block.
+    pub fn stats(&self) -> Stats {
+        let Shared { pool, waiting, refusals, .. } = &*self.shared;
+        if pool.device().check_process().is_err() {
+            return Stats::default();
+        }
+        let (mut stats, (blocks, bytes)) = (pool.stats(), waiting.totals());
+        stats.live_bytes = stats.live_bytes.saturating_sub(bytes);
+        stats.frees += blocks;
+        stats.out_of_memory = refusals.load(Relaxed);
+        stats
+    }
+
+    /// Gives all wholly free chunks back to the system, and returns how many bytes that was. Blocks the host until
+    /// the transfers on dropped blocks are done.
+    pub fn trim(&self) -> Result<u64> {
+        self.shared.pool.device().check_process()?;
+        self.shared.waiting.wait_for_all()?;
+        Ok(self.shared.pool.trim()? + self.fallback.as_ref().map_or(Ok(0), |fallback| fallback.trim())?)
+    }
+
+    /// Changes the limit, as [`Pool::set_limit`] does. If the pool holds more, it blocks as [`HostPool::trim`] does.
+    pub fn set_limit(&self, limit: Option<Amount>) -> Result<()> {
+        let Shared { pool, waiting, .. } = &*self.shared;
+        pool.set_limit(limit)?;
+        let stats = pool.stats();
+        if stats.limit.is_some_and(|limit| stats.held_bytes > limit) {
+            waiting.wait_for_all()?;
+            pool.set_limit(limit)?;
+        }
+        Ok(())
+    }
+}
+
+impl Shared {
+    fn alloc(&self, bytes: u64, alignment: u64) -> Result<crate::Block> {
+        self.pool.device().check_process()?;
+        self.waiting.poll(PATIENCE)?;
+        // Another thread may have freed the waiting blocks just after an attempt.
+        let mut spare_attempt = true;
+        loop {
+            let result = match alignment {
+                1 => self.pool.alloc(bytes, &self.stream),
+                _ => self.pool.alloc_aligned(bytes, alignment, &self.stream),
+            };
+            let Err(Error::OutOfMemory(report)) = &result else { return result };
+            let needed = report.live.saturating_sub(self.waiting.totals().1).saturating_add(bytes);
+            let mut retry = || std::mem::take(&mut spare_attempt);
+            let can_fit = needed <= report.limit.unwrap_or(report.device_total);
+            if !(can_fit && (self.waiting.poll(usize::MAX)? || self.waiting.wait_for_oldest()?) || retry()) {
+                self.refusals.fetch_add(1, Relaxed);
+                return result;
+            }
+        }
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if self.pool.device().check_process().is_ok() {
+            self.waiting.finish_in_background(self.pinner.clone());
+        }
+    }
+}
+
+impl fmt::Debug for HostPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "HostPool(on {:?})", self.shared.pool.device())
+    }
+}
