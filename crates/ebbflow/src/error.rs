@@ -53,6 +53,15 @@ pub enum Error {
     /// Another process may still be using the memory.
     #[error("the memory is exported to another process")]
     Exported,
+    /// An open guard of a [`Synced`](crate::Synced) buffer rules the call out.
+    #[error("another guard is open on these values")]
+    Guarded,
+    /// The call would move memory that is anchored or adopted.
+    #[error("the memory is anchored or adopted, and cannot move")]
+    Anchored,
+    /// A `try_` call would have had to wait. Try again once this fence has passed.
+    #[error("queued work is still using the memory")]
+    WouldBlock(crate::Fence),
     /// An out-of-memory handler panicked, with this message.
     #[error("the out-of-memory handler panicked: {0}")]
     HandlerPanicked(String),

@@ -1,0 +1,90 @@
+//! One copy of the data, on the host or on a device.
+
+use super::memory::Memory;
+use super::ranges::{Ranges, Span};
+use super::uses::Uses;
+use crate::backend::CaptureState;
+use crate::{Device, Error, Pool, Result, Stream};
+use std::sync::Arc;
+
+/// Where an access happens.
+#[derive(Clone, Copy)]
+pub(super) enum Place<'a> {
+    Host,
+    Device(&'a Pool, &'a Stream),
+}
+
+impl<'a> Place<'a> {
+    pub fn stream(self) -> Option<&'a Stream> {
+        match self {
+            Self::Host => None,
+            Self::Device(_, stream) => Some(stream),
+        }
+    }
+
+    pub fn check(self) -> Result<()> {
+        let Self::Device(pool, stream) = self else { return Ok(()) };
+        pool.device().check_same(stream.device())?;
+        check_runs(stream)
+    }
+}
+
+/// A graph would repeat our copies, and its replays would go unrecorded.
+pub(super) fn check_runs(stream: &Stream) -> Result<()> {
+    match stream.capture_state(stream.device())? {
+        CaptureState::None => Ok(()),
+        _ => Err(Error::Capturing("using a synced buffer; take its guard before the capture")),
+    }
+}
+
+pub(super) struct Side {
+    pub memory: Arc<Memory>,
+    /// On a device, a stream that stays alive, for copies that the caller names none for.
+    pub stream: Option<Stream>,
+    /// What is current here, once the writes in `uses` are done.
+    pub fresh: Ranges,
+    /// The bytes below this are initialised, even where they are stale.
+    pub initialised: usize,
+    pub uses: Uses,
+}
+
+impl Side {
+    pub fn new(memory: Memory, stream: Option<&Stream>) -> Self {
+        let (fresh, uses) = Default::default();
+        let mut side = Self { memory: Arc::new(memory), stream: None, fresh, initialised: 0, uses };
+        side.prefer(stream);
+        side
+    }
+
+    pub fn device(&self) -> Option<&Device> {
+        self.stream.as_ref().map(Stream::device)
+    }
+
+    pub fn prefer(&mut self, stream: Option<&Stream>) {
+        self.stream =
+            stream.map(|stream| if stream.is_borrowed() { stream.device().default_stream() } else { stream.clone() });
+    }
+
+    pub fn mark_fresh(&mut self, span: Span) {
+        self.fresh.insert(span);
+        if let Some(first) = self.fresh.spans().iter().find(|span| span.end > self.initialised)
+            && first.start <= self.initialised
+        {
+            self.initialised = first.end;
+        }
+    }
+}
+
+impl Drop for Side {
+    fn drop(&mut self) {
+        if !self.memory.is_host_block() {
+            return;
+        }
+        // One more try, since the alternative is to leak.
+        match self.uses.fences().or_else(|_| self.uses.fences()) {
+            Ok(fences) => fences.into_iter().for_each(|fence| self.memory.hold_until(fence)),
+            // Nothing can tell when the transfers end, so the memory must never be reused.
+            Err(_) => std::mem::forget(self.memory.clone()),
+        }
+    }
+}
