@@ -2,10 +2,11 @@
 #![allow(unsafe_code)]
 
 use crate::backend::{CaptureState, Work};
-use crate::{Block, Error, Pool, Result, Stream};
+use crate::{Block, Error, HostBuffer, Pool, Result, Stream};
 use bytemuck::Pod;
 use std::fmt;
 use std::marker::PhantomData;
+use std::ops::{Bound, RangeBounds};
 
 /// An array of `T` on a device, at a fixed address.
 ///
@@ -85,6 +86,45 @@ impl<T: Pod> Buffer<T> {
         self.on_stream(|backend, stream| unsafe { backend.enqueue(fill, stream) })
     }
 
+    /// Queues setting every value to `value`, which has 1, 2, 4 or 8 bytes. Blocks only as [`Stream::fill`] does.
+    pub fn fill(&mut self, value: T) -> Result<()> {
+        self.fill_range(.., value)
+    }
+
+    /// Like [`Buffer::fill`], for the values in `range`. A range that is not within the buffer is refused.
+    pub fn fill_range(&mut self, range: impl RangeBounds<usize>, value: T) -> Result<()> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start as u128,
+            Bound::Excluded(&start) => start as u128 + 1,
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&end) => end as u128 + 1,
+            Bound::Excluded(&end) => end as u128,
+            Bound::Unbounded => self.len as u128,
+        };
+        if start > end || end > self.len as u128 {
+            return Err(Error::InvalidArgument(format!(
+                "{start}..{end} is not within a buffer of {} values",
+                self.len
+            )));
+        }
+        let address = self.address() + start as u64 * size_of::<T>() as u64;
+        // SAFETY: within the block, which is ours, and both its other uses and its free are ordered on this stream.
+        unsafe { self.stream.fill(address, (end - start) as u64, value) }
+    }
+
+    /// Queues setting every byte of each buffer to `byte`, with one [`Stream::fill_many`] for each of their streams.
+    /// Blocks only as that does.
+    pub fn fill_many<'a>(buffers: impl IntoIterator<Item = &'a mut Self>, byte: u8) -> Result<()> {
+        let mut batches = Batches(Vec::new());
+        for buffer in buffers {
+            batches.add(&buffer.stream, (buffer.address(), buffer.block.len()));
+        }
+        // SAFETY: each block is borrowed, and both its other uses and its free are ordered on its stream.
+        batches.0.iter().try_for_each(|(stream, ranges)| unsafe { stream.fill_many(ranges, byte) })
+    }
+
     /// Queues a copy of `source`, which has the same length. If that belongs to another stream, each of the two
     /// streams waits for the other. Does not block.
     pub fn copy_from(&mut self, source: &Self) -> Result<()> {
@@ -109,21 +149,47 @@ impl<T: Pod> Buffer<T> {
     /// Overwrites the buffer with `values`, which have the same length. Blocks the host until that is done.
     pub fn copy_from_slice(&mut self, values: &[T]) -> Result<()> {
         self.check_len(values.len())?;
-        self.check_can_wait()?;
+        check_can_wait(&self.stream)?;
         // SAFETY: the block is ours and as long as the slice, and its other uses are ordered on this stream.
-        self.on_stream(|backend, stream| unsafe {
-            backend.upload(self.address(), bytemuck::cast_slice(values), stream)
-        })
+        unsafe { self.stream.upload_slice(self.address(), bytes_of(values)) }
+    }
+
+    /// Like [`Buffer::copy_from_slice`] for each pair, but short copies are packed together, which is much quicker.
+    /// Nothing is copied unless all the lengths match. Blocks the host until all are done.
+    pub fn copy_many_from_slices<'a>(copies: impl IntoIterator<Item = (&'a mut Self, &'a [T])>) -> Result<()> {
+        let mut batches = Batches(Vec::new());
+        for (buffer, values) in copies {
+            buffer.check_len(values.len())?;
+            batches.add(&buffer.stream, (buffer.address(), bytes_of(values)));
+        }
+        batches.0.iter().try_for_each(|(stream, _)| check_can_wait(stream))?;
+        // SAFETY: as for `copy_from_slice`, and exclusive borrows cannot overlap.
+        batches.0.iter().try_for_each(|(stream, copies)| unsafe { stream.upload_slices(copies) })
+    }
+
+    /// Queues a copy of `source`, which has the same length, after any download into it. It cannot be captured.
+    /// Blocks the host only if `source` is not pinned, or to wait for another device's download.
+    pub fn upload(&mut self, source: &mut HostBuffer<T>) -> Result<()> {
+        self.check_len(source.len())?;
+        // SAFETY: the block is ours and its uses are on this stream. `transfer` keeps and orders the host's side.
+        source.transfer(&self.stream, false, |from, len| unsafe { self.stream.upload(self.address(), from, len) })
+    }
+
+    /// Queues a copy into `target`, which has the same length, after its other transfers. It cannot be captured.
+    /// Blocks the host only if `target` is not pinned, or to wait for another device's transfers.
+    pub fn download(&self, target: &mut HostBuffer<T>) -> Result<()> {
+        self.check_len(target.len())?;
+        // SAFETY: as for `upload`, and the block is initialised.
+        target.transfer(&self.stream, true, |to, len| unsafe { self.stream.download(to, self.address(), len) })
     }
 
     /// Copies the buffer into `values`, which have the same length. Blocks the host until that is done.
     pub fn copy_to_slice(&self, values: &mut [T]) -> Result<()> {
         self.check_len(values.len())?;
-        self.check_can_wait()?;
-        self.on_stream(|backend, stream| {
-            // SAFETY: the block is ours, initialised and as long as the slice, and its writes are on this stream.
-            unsafe { backend.download(bytemuck::cast_slice_mut(values), self.address(), stream) }
-        })
+        check_can_wait(&self.stream)?;
+        let bytes = if self.block.is_empty() { &mut [] } else { bytemuck::cast_slice_mut(values) };
+        // SAFETY: the block is ours, initialised and as long as the slice, and its writes are on this stream.
+        unsafe { self.stream.download_slice(bytes, self.address()) }
     }
 
     /// The values. Blocks the host until the stream has copied them.
@@ -147,11 +213,27 @@ impl<T: Pod> Buffer<T> {
         }
         Err(Error::InvalidArgument(format!("cannot copy between {len} values and a buffer of {}", self.len)))
     }
+}
 
-    fn check_can_wait(&self) -> Result<()> {
-        match self.stream.capture_state(self.stream.device())? {
-            CaptureState::None => Ok(()),
-            _ => Err(Error::Capturing("a copy that the host waits for")),
+fn bytes_of<T: Pod>(values: &[T]) -> &[u8] {
+    if size_of::<T>() == 0 { &[] } else { bytemuck::cast_slice(values) }
+}
+
+fn check_can_wait(stream: &Stream) -> Result<()> {
+    match stream.capture_state(stream.device())? {
+        CaptureState::None => Ok(()),
+        _ => Err(Error::Capturing("a copy that the host waits for")),
+    }
+}
+
+/// Work on many buffers, sorted by their streams.
+struct Batches<'a, W>(Vec<(&'a Stream, Vec<W>)>);
+
+impl<'a, W> Batches<'a, W> {
+    fn add(&mut self, stream: &'a Stream, work: W) {
+        match self.0.iter_mut().rfind(|(other, _)| other.raw() == stream.raw() && other.device() == stream.device()) {
+            Some((_, batch)) => batch.push(work),
+            None => self.0.push((stream, vec![work])),
         }
     }
 }

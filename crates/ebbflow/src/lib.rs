@@ -38,7 +38,7 @@ pub use backend::sim;
 pub use backend::stream::Stream;
 pub use buffer::Buffer;
 pub use error::{Cause, DriverError, Error, OutOfMemory, Result};
-pub use host::{HostBlock, HostPool};
+pub use host::{HostBlock, HostBuffer, HostPool};
 pub use pool::{
     Arena, Block, Capture, Config, Export, Hook, Import, Mode, Pool, Region, Route, SharedPage, Stats, Verdict,
 };
@@ -49,3 +49,7 @@ pub use workspace::*;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/rust.md")]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/transfers.md")]
+struct Transfers;

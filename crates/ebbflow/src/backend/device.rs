@@ -1,6 +1,7 @@
 //! The handle through which every driver call goes.
 
 use super::memory::Tally;
+use super::staging::Staging;
 use super::{Backend, PageFeatures, RawEvent, cuda, host, lock, process};
 use crate::{Error, Result};
 use std::fmt;
@@ -81,6 +82,7 @@ pub(super) struct Shared {
     pub page_features: Mutex<PageFeatures>,
     /// Announced captures. Held while fencing all streams, so that none can begin meanwhile.
     pub captures: Mutex<usize>,
+    pub staging: Staging,
     leftovers: Mutex<Vec<Leftover>>,
     tenants: Mutex<Vec<Weak<dyn Tenant>>>,
 }
@@ -109,6 +111,7 @@ impl Device {
             spare_events: Mutex::default(),
             page_features: Mutex::new(backend.paging().map(|paging| paging.features()).unwrap_or_default()),
             captures: Mutex::new(0),
+            staging: Staging::default(),
             leftovers: Mutex::default(),
             tenants: Mutex::default(),
             backend,
@@ -268,6 +271,7 @@ impl Drop for Shared {
             // The backend's own locks and threads are the parent's.
             std::mem::forget(self.backend.clone());
         } else if !self.shut_down.load(Relaxed) {
+            self.staging.release(&*self.backend);
             for event in lock(&self.spare_events).drain(..) {
                 if matches!(self.backend.destroy_event(event), Err(Error::ShutDown)) {
                     break;

@@ -12,6 +12,7 @@ pub(crate) mod pattern;
 mod pinned;
 pub(crate) mod process;
 pub mod sim;
+mod staging;
 pub(crate) mod stream;
 mod transfer;
 

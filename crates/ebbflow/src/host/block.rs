@@ -1,7 +1,7 @@
 //! An allocation of host memory, and the transfers that keep it from being reused.
 
 use super::Shared;
-use crate::{Block, Fence};
+use crate::{Block, Fence, Result};
 use std::fmt;
 use std::sync::Arc;
 
@@ -59,6 +59,17 @@ impl HostBlock {
             self.prune_at = FEW_FENCES.max(2 * self.fences.len());
         }
         self.fences.push(fence);
+    }
+
+    pub(super) fn fences(&self) -> &[Fence] {
+        &self.fences
+    }
+
+    /// Blocks the host until every fence has passed.
+    pub(super) fn wait(&mut self) -> Result<()> {
+        self.fences.iter().try_for_each(Fence::wait)?;
+        self.fences.clear();
+        Ok(())
     }
 }
 

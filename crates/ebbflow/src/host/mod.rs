@@ -2,10 +2,14 @@
 //!
 //! The host is ordered with no stream, so a block goes back to that pool only once its transfers are done.
 
+#[cfg(feature = "allocator-api2")]
+mod allocator;
 mod block;
+mod buffer;
 mod waiting;
 
 pub use block::HostBlock;
+pub use buffer::HostBuffer;
 
 use crate::{Amount, Config, Device, Error, Mode, Pool, Result, Stats, Stream};
 use std::fmt;
@@ -50,6 +54,9 @@ impl Drop for Pinner {
 pub struct HostPool {
     shared: Arc<Shared>,
     fallback: Option<Arc<HostPool>>,
+    /// What collections hold, by address.
+    #[cfg(feature = "allocator-api2")]
+    lent: Arc<std::sync::Mutex<std::collections::HashMap<usize, HostBlock>>>,
 }
 
 impl HostPool {
@@ -72,7 +79,12 @@ impl HostPool {
         let config = Config { mode: config.mode.filter(|&mode| mode != Mode::Pages), ..config.clone() };
         let (pool, stream) = (Pool::with_config(source, &config)?, source.default_stream());
         let shared = Shared { waiting: Waiting::default(), pool, stream, refusals: AtomicU64::new(0), pinner };
-        Ok(Self { shared: Arc::new(shared), fallback: None })
+        Ok(Self {
+            shared: Arc::new(shared),
+            fallback: None,
+            #[cfg(feature = "allocator-api2")]
+            lent: Arc::default(),
+        })
     }
 
     /// A handle that gives plain memory when pinning fails or the limit is reached, which

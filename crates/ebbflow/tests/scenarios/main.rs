@@ -7,11 +7,14 @@ mod buffers;
 mod capture;
 mod devices;
 mod failures;
+mod fills;
 mod gathering;
 mod giving_back;
 #[cfg(target_os = "linux")]
 mod gpu;
 mod handlers;
+mod host_buffers;
+mod host_pools;
 mod modes;
 mod out_of_memory;
 #[cfg(unix)]

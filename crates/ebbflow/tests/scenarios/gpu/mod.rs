@@ -6,3 +6,4 @@ mod driver;
 mod memory;
 mod process;
 mod streams;
+mod transfers;
