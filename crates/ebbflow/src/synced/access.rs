@@ -1,7 +1,9 @@
 //! The ways to take a guard.
 
 use super::guards::{Claim, DeviceGuard, HostGuard, HostRead, HostWrite};
+use super::memory::Memory;
 use super::side::Place;
+use super::state::State;
 use super::{Access, Shared, Synced, waiting};
 use crate::{Pool, Result, Stream};
 use bytemuck::Pod;
@@ -149,7 +151,24 @@ impl<T: Pod> Synced<T> {
         if span.is_empty() {
             return Ok(());
         }
-        waiting(|| self.lock().prepare(Access::Read, &span, place, Some(via))).map(drop)
+        waiting(|| self.at(place, |state| state.prepare(Access::Read, &span, place, Some(via)))).map(drop)
+    }
+
+    /// Runs `action` under the lock, but allocates for it outside: a pool may wait, or call an out-of-memory
+    /// handler that drops one of our guards.
+    fn at<R>(&self, place: Place<'_>, action: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
+        let mut state = self.lock();
+        if let Place::Device(pool, stream) = place
+            && state.needs_memory(stream)
+        {
+            drop(state);
+            let memory = Memory::on_device(pool, self.len * size_of::<T>(), align_of::<T>(), stream)?;
+            state = self.lock();
+            state.spare = Some(memory);
+        }
+        let (result, _unused) = (action(&mut state), state.spare.take());
+        drop(state);
+        result
     }
 
     fn borrow(&self, access: Access, range: Bounds, place: Place<'_>) -> Result<Claim<'_, T>> {
@@ -171,9 +190,10 @@ impl<T: Pod> Synced<T> {
         place.check()?;
         let (mut lease, mut address) = (None, 0);
         if !span.is_empty() {
-            let mut state = self.lock();
-            let key = state.open(access, &span, place, matches!(holder, Cow::Borrowed(_)))?;
-            (lease, address) = (Some(key), state.sides[state.leases[key].side].memory.at(span.start));
+            (lease, address) = self.at(place, |state| {
+                let key = state.open(access, &span, place, matches!(holder, Cow::Borrowed(_)))?;
+                Ok((Some(key), state.sides[state.leases[key].side].memory.at(span.start)))
+            })?;
         }
         Ok(Claim { state: holder, lease, address, len, values: PhantomData })
     }

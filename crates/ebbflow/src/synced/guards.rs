@@ -206,7 +206,7 @@ impl<T: Pod> DeviceGuard<'_, T> {
 
     /// Ends the guard, given its stream again. For a [borrowed](Stream::borrow) stream this is better than a drop,
     /// after which the next conflicting access has to wait for all streams. Given another stream, it fails and
-    /// acts as a drop.
+    /// acts as a drop. CUDA's per-thread handle is the same stream only on the thread that took the guard.
     pub fn end_on(mut self, stream: &Stream) -> Result<()> {
         self.stream.device().check_same(stream.device())?;
         if stream.raw() != self.stream.raw() {

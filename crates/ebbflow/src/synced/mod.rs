@@ -112,6 +112,7 @@ impl<T: Pod> Synced<T> {
             sides: Vec::new(),
             leases: slab::Slab::new(),
             moved: SyncedStats::default(),
+            spare: None,
         };
         Ok(Self { state: Arc::new(Mutex::new(state)), len, _values: PhantomData })
     }

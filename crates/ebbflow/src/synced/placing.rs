@@ -23,6 +23,11 @@ impl State {
         Ok(index)
     }
 
+    /// Whether [`State::side_at`] would allocate on the device of `stream`.
+    pub fn needs_memory(&self, stream: &Stream) -> bool {
+        self.find(Some(stream.device())).is_none_or(|index| self.sides[index].memory.capacity < self.bytes)
+    }
+
     /// Sides that are too short grow when they are next used.
     pub fn resize(&mut self, bytes: usize) -> Result<()> {
         self.check_unguarded()?;
@@ -86,10 +91,12 @@ impl State {
         if self.leases.is_empty() { Ok(()) } else { Err(Error::Guarded) }
     }
 
-    fn allocate(&self, place: Place<'_>) -> Result<Side> {
+    fn allocate(&mut self, place: Place<'_>) -> Result<Side> {
         let memory = match place {
             Place::Host => Memory::on_host(&self.host_pool, self.bytes, self.alignment)?,
-            Place::Device(pool, stream) => Memory::on_device(pool, self.bytes, self.alignment, stream)?,
+            Place::Device(pool, stream) => {
+                self.spare.take().map_or_else(|| Memory::on_device(pool, self.bytes, self.alignment, stream), Ok)?
+            }
         };
         Ok(Side::new(memory, place.stream()))
     }

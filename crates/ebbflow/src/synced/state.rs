@@ -3,6 +3,7 @@
 //! Nothing here waits. A step that needs the host to wait fails with [`Error::WouldBlock`], and every step leaves
 //! the state true, so the caller waits with the lock released and starts again.
 
+use super::memory::Memory;
 use super::ranges::{Ranges, Span, overlap};
 use super::side::{Place, Side};
 use super::uses::Point;
@@ -33,6 +34,8 @@ pub(super) struct State {
     pub sides: Vec<Side>,
     pub leases: Slab<Lease>,
     pub moved: SyncedStats,
+    /// Device memory that the holder of the lock allocated before taking it.
+    pub spare: Option<Memory>,
 }
 
 impl State {

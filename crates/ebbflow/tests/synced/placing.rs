@@ -1,7 +1,8 @@
 //! Resizing, anchoring, adopting and keeping alive.
 
 use crate::rig::{KIB, MIB, all, on_sim};
-use ebbflow::{Access, Buffer, Error, Synced};
+use ebbflow::{Access, Amount, Buffer, Error, Synced, Verdict};
+use std::sync::Mutex;
 
 #[test]
 fn a_shrunk_buffer_moves_only_what_is_left_and_can_give_the_rest_back() {
@@ -95,5 +96,20 @@ fn a_keep_alive_outlasts_the_guard_and_the_buffer() {
         rig.sim.expect(&rig.b, address, 1024, 1);
         drop((on_host, on_device));
         drop(Buffer::<u8>::zeroed(&rig.pool, KIB, &rig.a).unwrap());
+    });
+}
+
+#[test]
+fn running_out_of_memory_loses_nothing_and_a_handler_may_drop_a_guard_of_the_same_buffer() {
+    on_sim(|rig| {
+        rig.pool.set_limit(Some(Amount::Bytes(8 << 20))).unwrap();
+        let (data, filler) = (rig.filled(4 * MIB, 1), rig.pool.alloc(8 << 20, &rig.a).unwrap());
+        assert!(matches!(data.read_on(.., &rig.pool, &rig.a), Err(Error::OutOfMemory(_))));
+        let garbage = Mutex::new(Some((filler, data.host_guard(Access::Read, ..).unwrap())));
+        let _hook = rig.pool.on_out_of_memory(move |_| {
+            garbage.lock().unwrap().take();
+            Verdict::Retry
+        });
+        rig.expect(&data.read_on(.., &rig.pool, &rig.a).unwrap(), 1);
     });
 }
