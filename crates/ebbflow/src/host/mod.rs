@@ -153,7 +153,7 @@ impl HostPool {
 impl Shared {
     fn alloc(&self, bytes: u64, alignment: u64) -> Result<crate::Block> {
         self.pool.device().check_process()?;
-        self.waiting.poll(PATIENCE)?;
+        self.waiting.poll(PATIENCE);
         // Another thread may have freed the waiting blocks just after an attempt.
         let mut spare_attempt = true;
         loop {
@@ -165,7 +165,7 @@ impl Shared {
             let needed = report.live.saturating_sub(self.waiting.totals().1).saturating_add(bytes);
             let mut retry = || std::mem::take(&mut spare_attempt);
             let can_fit = needed <= report.limit.unwrap_or(report.device_total);
-            if !(can_fit && (self.waiting.poll(usize::MAX)? || self.waiting.wait_for_oldest()?) || retry()) {
+            if !(can_fit && (self.waiting.poll(usize::MAX) || self.waiting.wait_for_oldest()?) || retry()) {
                 self.refusals.fetch_add(1, Relaxed);
                 return result;
             }

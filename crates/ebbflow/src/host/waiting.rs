@@ -49,12 +49,12 @@ impl Waiting {
     }
 
     /// Frees the blocks that are done, until it has met `patience` that are not. Returns whether it freed any.
-    pub fn poll(&self, patience: usize) -> Result<bool> {
+    pub fn poll(&self, patience: usize) -> bool {
         let list = lock(&self.0);
         let (cursor, end, is_empty) = (list.cursor, list.arrivals, list.blocks.is_empty());
         drop(list);
         if is_empty {
-            return Ok(false);
+            return false;
         }
         // The oldest are the likeliest to be done. The second pass gets round to the rest.
         let (mut next, mut freed) = (0, false);
@@ -64,10 +64,11 @@ impl Waiting {
             while busy < patience {
                 let Some((id, fences)) = self.first_from(next).filter(|(id, _)| *id < end) else {
                     lock(&self.0).cursor = 0;
-                    return Ok(freed);
+                    return freed;
                 };
                 next = id + 1;
-                if have_passed(&fences)? {
+                // One lost device must not stop the pool serving others. Waiting for it reports the failure.
+                if have_passed(&fences).unwrap_or(false) {
                     self.free(id);
                     freed = true;
                 } else {
@@ -76,7 +77,7 @@ impl Waiting {
             }
         }
         lock(&self.0).cursor = next;
-        Ok(freed)
+        freed
     }
 
     /// Blocks until the oldest block is done, and frees it. Returns whether there was one.

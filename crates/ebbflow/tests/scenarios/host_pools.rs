@@ -1,6 +1,6 @@
 //! Plain and pinned host memory.
 
-use crate::rig::{GIB, KIB, MIB, on_sim, pool, refused, streams};
+use crate::rig::{GIB, KIB, MIB, on_sim, pool, refused, sim_with, streams};
 use ebbflow::sim::{Call, Failure};
 use ebbflow::{Amount, Config, Device, Error, HostBuffer, HostPool};
 
@@ -120,6 +120,18 @@ fn a_stalled_stream_does_not_keep_other_blocks_from_being_reused() {
         assert!(host.stats().held_bytes <= 16 * MIB, "{:?}", host.stats());
         host.trim().unwrap();
     });
+}
+
+#[test]
+fn a_lost_device_keeps_only_its_own_blocks() {
+    let (sim, host) = (sim_with(|_| ()), HostPool::plain(&Config::default()).unwrap());
+    let mut block = host.alloc(KIB).unwrap();
+    block.hold_until(sim.device().default_stream().fence().unwrap());
+    let start = block.as_ptr();
+    drop(block);
+    sim.fail_after(None, 0, Failure::Lost);
+    assert_ne!(host.alloc(KIB).unwrap().as_ptr(), start);
+    assert!(matches!(host.trim(), Err(Error::Driver(_))));
 }
 
 #[test]
