@@ -1,4 +1,4 @@
-"""Puts PyTorch's CUDA memory on the pool."""
+"""Puts PyTorch's CUDA memory and pinned host memory on the pools."""
 
 import ctypes
 import functools

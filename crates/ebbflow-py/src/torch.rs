@@ -3,9 +3,10 @@
 //! Every pointer is one that the table returned and that has not been given back, or points to the caller's
 //! output. Every stream is valid during the call.
 
+use crate::pinned;
 use crate::runtime::{self, Counted, Gpu, Library};
 use crate::sharing::{self, Offer};
-use ebbflow::{Amount, Arena, Block, Capture, Export, Import, Result, Stream};
+use ebbflow::{Amount, Arena, Block, Capture, Export, HostBlock, Import, Result, Stream};
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -206,6 +207,33 @@ extern "C" fn import(
     })
 }
 
+extern "C" fn pin(device: u32, bytes: u64, out: &mut Option<Box<HostBlock>>, address: &mut *mut u8) -> c_int {
+    guarded(|| {
+        let block = pinned::pool_near(|| device)?.alloc(bytes)?;
+        *address = block.as_ptr();
+        *out = Some(Box::new(block));
+        Ok(())
+    })
+}
+
+/// Keeps a pinned block from being reused before the work now on `stream` is done.
+extern "C" fn hold_pinned(block: &mut HostBlock, device: u32, stream: usize, lasting: bool) -> c_int {
+    // SAFETY: see the module's rule.
+    guarded(|| unsafe { Gpu::get(device)?.stream(stream, lasting) }.fence().map(|fence| block.hold_until(fence)))
+}
+
+extern "C" fn hold_pinned_for_device(block: &mut HostBlock, device: u32) -> c_int {
+    guarded(|| Gpu::get(device)?.pool.device().fence().map(|fence| block.hold_until(fence)))
+}
+
+extern "C" fn pinned_held() -> u64 {
+    pinned::open_pool().map_or(0, |pool| pool.stats().held_bytes)
+}
+
+extern "C" fn trim_pinned() -> c_int {
+    guarded(|| pinned::open_pool().map_or(Ok(()), |pool| pool.trim().map(drop)))
+}
+
 #[repr(C)]
 pub struct Table {
     size: usize,
@@ -228,6 +256,12 @@ pub struct Table {
     share: extern "C" fn(&mut Lease, &mut *const u8, &mut usize, &mut u64) -> c_int,
     import: extern "C" fn(u32, *const u8, usize, &mut Option<Box<Import>>, &mut u64) -> c_int,
     close_import: extern "C" fn(Option<Box<Import>>),
+    pin: extern "C" fn(u32, u64, &mut Option<Box<HostBlock>>, &mut *mut u8) -> c_int,
+    unpin: extern "C" fn(Option<Box<HostBlock>>),
+    hold_pinned: extern "C" fn(&mut HostBlock, u32, usize, bool) -> c_int,
+    hold_pinned_for_device: extern "C" fn(&mut HostBlock, u32) -> c_int,
+    pinned_held: extern "C" fn() -> u64,
+    trim_pinned: extern "C" fn() -> c_int,
 }
 
 pub static TABLE: Table = Table {
@@ -251,4 +285,10 @@ pub static TABLE: Table = Table {
     share,
     import,
     close_import: dispose,
+    pin,
+    unpin: dispose,
+    hold_pinned,
+    hold_pinned_for_device,
+    pinned_held,
+    trim_pinned,
 };

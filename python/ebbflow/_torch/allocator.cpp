@@ -4,13 +4,13 @@
 // names them, where they would otherwise break the build.
 #include <c10/core/impl/GPUTrace.h>
 #include <c10/cuda/CUDAGuard.h>
-#include <pthread.h>
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
 #include <bitset>
 
 #include "history.h"
 #include "ledger.h"
+#include "pinned.h"
 #include "private_pools.h"
 #include "segments.h"
 
@@ -21,13 +21,7 @@ namespace caching = c10::cuda::CUDACachingAllocator;
 using c10::DeviceIndex;
 using c10::MempoolId_t;
 
-// Set in a child forked after CUDA started, where any lock may be held by a thread that no longer exists.
-bool forked = false;
-
 void delete_block(void* address);
-
-// PyTorch never destroys its own streams. It numbers them 0 or oddly, and external ones by their address.
-bool is_lasting(c10::cuda::CUDAStream stream) { return stream.id() == 0 || stream.id() % 2 != 0; }
 
 struct Checkpoint : caching::AllocatorState {
   MempoolId_t pool;
@@ -43,7 +37,8 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   c10::DeleterFnPtr raw_deleter() const override { return delete_block; }
 
   void init(int device_count) override {
-    if (devices_.exchange(device_count) == 0) pthread_atfork(nullptr, nullptr, [] { forked = true; });
+    devices_ = device_count;
+    watch_forks();
   }
 
   // Allocating and freeing
@@ -415,6 +410,7 @@ C10_EXPORT int ebbflow_install(const ebbflow::Table* table) {
   ebbflow::table = table;
   caching::allocator.store(instance);
   c10::SetAllocator(c10::kCUDA, instance, 0);
+  at::setHostAllocator(at::kCUDA, &PinnedAllocator::get());
   return 0;
 }
 

@@ -29,6 +29,12 @@ struct Block {
   bool is_large() const { return bytes > (1 << 20); }
 };
 
+// Sets a figure that is only looked at now and then. Its totals count the changes between one look and the next.
+inline void follow(c10::CachingAllocator::Stat& stat, std::int64_t current, std::int64_t peak) {
+  current > stat.current ? stat.increase(current - stat.current) : stat.decrease(stat.current - current);
+  stat.peak = peak;
+}
+
 class Ledger {
  public:
   void add(const Block& block) {
@@ -116,12 +122,6 @@ class Ledger {
       (stats.active_bytes[index(type)].*change)(block.rounded());
       (stats.requested_bytes[index(type)].*change)(block.bytes);
     }
-  }
-
-  // Totals count the changes between one look and the next.
-  static void follow(Stat& stat, std::int64_t current, std::int64_t peak) {
-    current > stat.current ? stat.increase(current - stat.current) : stat.decrease(stat.current - current);
-    stat.peak = peak;
   }
 
   void reset(c10::DeviceIndex device, void (Stat::*change)()) {

@@ -18,8 +18,7 @@ def apply(text: str, origin: str) -> None:
         key, _, value = (part.strip() for part in pair.partition(":"))
         if key == _CAP:
             _set_cap(value, origin)
-        # Pinned host memory is still PyTorch's.
-        elif key and not key.startswith("pinned_"):
+        elif key:
             superseded.append(key)
     _note(superseded, f"ebbflow replaces PyTorch's allocator, so these keys of {origin} have no effect: {{}}")
 

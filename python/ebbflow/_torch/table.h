@@ -1,8 +1,10 @@
 // The Rust pool, as `crates/ebbflow-py/src/torch.rs` offers it.
 #pragma once
 
+#include <c10/cuda/CUDAStream.h>
 #include <c10/util/Exception.h>
 #include <cuda_runtime_api.h>
+#include <pthread.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -13,6 +15,7 @@ struct Lease;
 struct Arena;
 struct Capture;
 struct Import;
+struct Pinned;
 
 enum Status : int { kOk = 0, kOutOfMemory = 1, kFailed = 2 };
 
@@ -50,9 +53,23 @@ struct Table {
   Status (*share)(Lease*, const char** handle, std::size_t* length, std::uint64_t* offset);
   Status (*import)(std::uint32_t device, const char* handle, std::size_t length, Import**, void** address);
   void (*close_import)(Import*);
+  Status (*pin)(std::uint32_t device, std::uint64_t bytes, Pinned**, void** address);
+  void (*unpin)(Pinned*);
+  Status (*hold_pinned)(Pinned*, std::uint32_t device, cudaStream_t, bool lasting);
+  Status (*hold_pinned_for_device)(Pinned*, std::uint32_t device);
+  std::uint64_t (*pinned_held)();
+  Status (*trim_pinned)();
 };
 
 inline const Table* table = nullptr;
+
+// Set in a child forked after CUDA started, where any lock may be held by a thread that no longer exists.
+inline bool forked = false;
+
+inline void watch_forks() { [[maybe_unused]] static int once = pthread_atfork(nullptr, nullptr, [] { forked = true; }); }
+
+// PyTorch never destroys its own streams. It numbers them 0 or oddly, and external ones by their address.
+inline bool is_lasting(c10::cuda::CUDAStream stream) { return stream.id() == 0 || stream.id() % 2 != 0; }
 
 inline void check(Status status) {
   TORCH_CHECK_WITH(OutOfMemoryError, status != kOutOfMemory, "CUDA out of memory. ebbflow: ", table->last_error());

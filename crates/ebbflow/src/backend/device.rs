@@ -181,9 +181,15 @@ impl Device {
         stats
     }
 
+    /// A fence after the work queued so far on all streams. Fails during a capture. Does not block, except on
+    /// drivers older than CUDA 12.5.
+    pub fn fence(&self) -> Result<crate::Fence> {
+        self.fence_all_streams()?.ok_or(Error::Capturing("waiting for the whole device"))
+    }
+
     /// Blocks the host until all work queued on the device so far is done.
     pub fn synchronize(&self) -> Result<()> {
-        self.fence_all_streams()?.ok_or(Error::Capturing("waiting for the whole device"))?.wait()
+        self.fence()?.wait()
     }
 
     /// A handle whose calls and memory also count towards `account`.

@@ -1,0 +1,162 @@
+// PyTorch's `pin_memory`, over the pinned pool.
+#pragma once
+
+#include <ATen/core/CachingHostAllocator.h>
+#include <c10/cuda/CUDAFunctions.h>
+
+#include <map>
+#include <memory>
+#include <set>
+
+#include "ledger.h"
+
+namespace ebbflow {
+
+class PinnedAllocator final : public at::HostAllocator {
+ public:
+  // Never destroyed, since tensors are freed until the very end.
+  static PinnedAllocator& get() {
+    static auto* instance = new PinnedAllocator;
+    return *instance;
+  }
+
+  c10::DataPtr allocate(std::size_t bytes) override {
+    if (bytes == 0) return {nullptr, nullptr, give_back, c10::kCPU};
+    TORCH_CHECK(!forked, "ebbflow: memory cannot be pinned in a process that was forked after CUDA started");
+    watch_forks();
+    Pinned* pinned = nullptr;
+    void* address = nullptr;
+    check(table->pin(c10::cuda::current_device(), bytes, &pinned, &address));
+    auto block = std::make_shared<HostBlock>(pinned, bytes);
+    std::int64_t held = table->pinned_held();
+    std::lock_guard lock(mutex_);
+    // A kernel in the graph may be given the address directly, with no copy that would be reported.
+    if (!captures_.empty()) keep_for_graph(block, c10::cuda::getCurrentCUDAStream());
+    blocks_.emplace(address, std::move(block));
+    stats_.active_requests.increase(1);
+    stats_.active_bytes.increase(bytes);
+    see_held(held);
+    return {address, address, give_back, c10::kCPU};
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override { return give_back; }
+  void copy_data(void* to, const void* from, std::size_t bytes) const override { default_copy_data(to, from, bytes); }
+
+  // `context` is the start of the block, wherever in it the tensor's data is.
+  bool record_event(void* data, void* context, c10::Stream used_on) override {
+    c10::cuda::CUDAStream stream(used_on);
+    std::lock_guard lock(mutex_);
+    auto found = blocks_.find(context);
+    if (found == blocks_.end()) found = blocks_.find(data);
+    if (found == blocks_.end()) return false;
+    const auto& block = found->second;
+    if (keep_for_graph(block, stream)) return true;
+    // The fence cannot wait until the free, when the stream may be dead or capturing.
+    check(table->hold_pinned(block->pinned, stream.device_index(), stream, is_lasting(stream)));
+    if (is_lasting(stream)) block->streams.emplace(stream.device_index(), stream.stream());
+    return true;
+  }
+
+  void empty_cache() override { check(table->trim_pinned()); }
+
+  at::HostStats get_stats() override {
+    std::int64_t held = table->pinned_held();
+    std::lock_guard lock(mutex_);
+    see_held(held);
+    return stats_;
+  }
+
+  void reset_accumulated_stats() override { reset(&Stat::reset_accumulated); }
+  void reset_peak_stats() override { reset(&Stat::reset_peak); }
+
+  void begin_allocate_to_pool(c10::MempoolId_t id, std::function<bool(c10::Stream)> filter) override {
+    std::lock_guard lock(mutex_);
+    graphs_[id].uses += 1;
+    captures_.emplace_back(id, std::move(filter));
+  }
+
+  void end_allocate_to_pool(c10::MempoolId_t id) override {
+    std::lock_guard lock(mutex_);
+    std::erase_if(captures_, [&](const auto& capture) { return capture.first == id; });
+  }
+
+  void release_pool(c10::MempoolId_t id) override {
+    if (forked) return;
+    std::unique_lock lock(mutex_);
+    auto found = graphs_.find(id);
+    if (found == graphs_.end() || --found->second.uses > 0) return;
+    Graphs gone = std::move(found->second);
+    graphs_.erase(found);
+    lock.unlock();
+    // The last replay may still be running, on any stream. If it cannot be waited for, its blocks are kept.
+    for (auto& [block, device] : gone.blocks) {
+      if (table->hold_pinned_for_device(block->pinned, device) == kOk) continue;
+      std::lock_guard again(mutex_);
+      graphs_[kUnknownGraph].blocks.emplace(block, device);
+    }
+  }
+
+ private:
+  using Stat = c10::CachingAllocator::Stat;
+  static constexpr c10::MempoolId_t kUnknownGraph{0, 0};
+
+  struct HostBlock {
+    HostBlock(Pinned* pinned, std::size_t bytes) : pinned(pinned), bytes(bytes) {}
+    HostBlock(const HostBlock&) = delete;
+
+    // Some callers report a use before they queue it, so streams that are still there are fenced once more.
+    ~HostBlock() {
+      for (auto [device, stream] : streams) table->hold_pinned(pinned, device, stream, true);
+      table->unpin(pinned);
+    }
+
+    Pinned* pinned;
+    std::size_t bytes;
+    std::set<std::pair<c10::DeviceIndex, cudaStream_t>> streams;
+  };
+
+  // The graphs that share one pool, and the blocks that they read or write at every replay.
+  struct Graphs {
+    int uses = 0;
+    std::map<std::shared_ptr<HostBlock>, c10::DeviceIndex> blocks;
+  };
+
+  // Returns whether `stream` is capturing. If so, `block` lasts as long as the graph.
+  bool keep_for_graph(const std::shared_ptr<HostBlock>& block, c10::cuda::CUDAStream stream) {
+    auto status = cudaStreamCaptureStatusNone;
+    if (cudaStreamIsCapturing(stream, &status) != cudaSuccess) (void)cudaGetLastError();
+    if (status == cudaStreamCaptureStatusNone) return false;
+    auto accepts = [&](const auto& capture) { return capture.second(stream.unwrap()); };
+    auto capture = std::find_if(captures_.rbegin(), captures_.rend(), accepts);
+    graphs_[capture == captures_.rend() ? kUnknownGraph : capture->first].blocks.emplace(block, stream.device_index());
+    return true;
+  }
+
+  static void give_back(void* address) {
+    if (!address || forked) return;
+    PinnedAllocator& self = get();
+    std::shared_ptr<HostBlock> block;  // dropped after unlocking
+    std::lock_guard lock(self.mutex_);
+    auto found = self.blocks_.find(address);
+    if (found == self.blocks_.end()) return;
+    block = std::move(found->second);
+    self.blocks_.erase(found);
+    self.stats_.active_requests.decrease(1);
+    self.stats_.active_bytes.decrease(block->bytes);
+  }
+
+  void see_held(std::int64_t held) { follow(stats_.allocated_bytes, held, std::max(held, stats_.allocated_bytes.peak)); }
+
+  void reset(void (Stat::*change)()) {
+    std::lock_guard lock(mutex_);
+    for (Stat* stat : {&stats_.active_requests, &stats_.active_bytes, &stats_.allocated_bytes}) (stat->*change)();
+  }
+
+  std::mutex mutex_;
+  ska::flat_hash_map<void*, std::shared_ptr<HostBlock>> blocks_;
+  std::map<c10::MempoolId_t, Graphs> graphs_;
+  std::vector<std::pair<c10::MempoolId_t, std::function<bool(c10::Stream)>>> captures_;
+  at::HostStats stats_;
+};
+
+}  // namespace ebbflow
