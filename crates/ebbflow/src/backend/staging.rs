@@ -15,7 +15,11 @@ const TOTAL: usize = 2 * THREADS * SLOT;
 /// Shorter copies are over before threads have started.
 const WORTH_THREADS: usize = 4 * SLOT;
 /// Packed bytes that are sent off while the next are packed.
-const BATCH: usize = SLOT / 4;
+const BATCH: usize = SLOT / 8;
+/// The most that aligning adds to one packed copy.
+const PADDING: usize = 32;
+/// Packing this much takes longer than starting a thread.
+const PACKED_PER_THREAD: usize = SLOT / 2;
 /// Fewer copies than this are not worth packing.
 const WORTH_PACKING: usize = 4;
 
@@ -32,10 +36,10 @@ impl Staging {
     }
 }
 
-/// Runs `job` on several threads, each with the addresses of its two slots. Returns the first error.
-fn with_slots(base: u64, len: usize, job: impl Fn([u64; 2]) -> Result<()> + Sync) -> Result<()> {
+/// Runs `job` on several threads, each with the addresses of its two adjacent slots. Returns the first error.
+fn with_slots(base: u64, threads: usize, job: impl Fn([u64; 2]) -> Result<()> + Sync) -> Result<()> {
     let outcome = Mutex::new(Ok(()));
-    in_parallel((len / (2 * SLOT)).min(THREADS), |thread| {
+    in_parallel(threads.clamp(1, THREADS), |thread| {
         if let Err(error) = job([0, 1].map(|slot| base + ((2 * thread + slot) * SLOT) as u64)) {
             let mut outcome = lock(&outcome);
             *outcome = outcome.clone().and(Err(error));
@@ -93,7 +97,7 @@ impl Stream {
             }
             Ok(())
         };
-        let job = |base, stream: &Self| with_slots(base, from.len(), |slots| pipeline(slots, stream));
+        let job = |base, stream: &Self| with_slots(base, from.len() / (2 * SLOT), |slots| pipeline(slots, stream));
         if from.is_empty() || from.len() >= WORTH_THREADS && self.staged(job)? {
             return Ok(());
         }
@@ -125,7 +129,7 @@ impl Stream {
             }
             Ok(())
         };
-        let job = |base, stream: &Self| with_slots(base, len, |slots| pipeline(slots, stream));
+        let job = |base, stream: &Self| with_slots(base, len / (2 * SLOT), |slots| pipeline(slots, stream));
         if len == 0 || len >= WORTH_THREADS && self.staged(job)? {
             return Ok(());
         }
@@ -140,32 +144,38 @@ impl Stream {
     pub(crate) unsafe fn upload_slices(&self, copies: &[(u64, &[u8])]) -> Result<()> {
         let is_short = |from: &[u8]| from.len() <= SLOT;
         let short = copies.iter().filter(|(_, from)| is_short(from));
-        let pack = |base: u64, stream: &Self| {
-            let (mut batch, mut sent, mut end) = (Vec::new(), 0, 0usize);
-            for &(to, from) in short.clone() {
-                let is_full = end + from.len() + 32 > TOTAL;
-                if is_full || end - sent >= BATCH {
-                    // SAFETY: the sources stay as they are until the stream is done, and the caller vouches for the rest.
-                    unsafe { stream.upload_many(&batch) }?;
-                    batch.clear();
-                    if is_full {
-                        stream.synchronize()?;
-                        end = 0;
-                    }
-                    sent = end;
-                }
-                // Agreeing with the destination modulo 16 allows wide loads and stores.
-                let start = end.next_multiple_of(16) + to as usize % 16;
-                let place = pointer(base + start as u64);
-                // SAFETY: within the staging memory, and past all that queued work reads.
-                unsafe { place.copy_from_nonoverlapping(from.as_ptr(), from.len()) };
-                batch.push((to, place.cast_const(), from.len() as u64));
-                end = start + from.len();
-            }
-            // SAFETY: as for the earlier batches.
-            unsafe { stream.upload_many(&batch) }
+        let queue = Mutex::new(short.clone());
+        let next_batch = || {
+            let (mut queue, mut bytes) = (lock(&queue), 0);
+            let next =
+                || if bytes < BATCH { queue.next().inspect(|(_, from)| bytes += from.len() + PADDING) } else { None };
+            Some(std::iter::from_fn(next).collect::<Vec<_>>()).filter(|batch| !batch.is_empty())
         };
-        let packed = short.clone().count() >= WORTH_PACKING && self.staged(pack)?;
+        let pack = |[base, _]: [u64; 2], stream: &Self| {
+            let mut end = 0usize;
+            while let Some(batch) = next_batch() {
+                if end + batch.iter().map(|(_, from)| from.len() + PADDING).sum::<usize>() > 2 * SLOT {
+                    stream.synchronize()?;
+                    end = 0;
+                }
+                let place = |&(to, from): &(u64, &[u8])| {
+                    // Agreeing with the destination modulo 16 allows wide loads and stores.
+                    let start = end.next_multiple_of(16) + to as usize % 16;
+                    let place = pointer(base + start as u64);
+                    // SAFETY: a batch is less than two slots, so this is within ours, and past all that queued work reads.
+                    unsafe { place.copy_from_nonoverlapping(from.as_ptr(), from.len()) };
+                    end = start + from.len();
+                    (to, place.cast_const(), from.len() as u64)
+                };
+                let placed: Vec<_> = batch.into_iter().map(place).collect();
+                // SAFETY: the sources stay as they are until the stream is done, and the caller vouches for the rest.
+                unsafe { stream.upload_many(&placed) }?;
+            }
+            Ok(())
+        };
+        let threads = short.clone().map(|(_, from)| from.len()).sum::<usize>() / PACKED_PER_THREAD;
+        let job = |base, stream: &Self| with_slots(base, threads, |slots| pack(slots, stream));
+        let packed = short.clone().count() >= WORTH_PACKING && self.staged(job)?;
         let mut rest = copies.iter().filter(|(_, from)| !(packed && is_short(from)));
         // SAFETY: passed on to the caller.
         rest.try_for_each(|&(to, from)| unsafe { self.upload_slice(to, from) })

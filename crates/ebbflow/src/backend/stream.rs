@@ -94,7 +94,8 @@ impl Stream {
     ///
     /// # Safety
     /// `raw` must be a stream of `device`'s context whenever the result is passed to ebbflow, or a method of
-    /// a [`Buffer`](crate::Buffer) on it is called. It need not be when a block or buffer is dropped.
+    /// a [`Buffer`](crate::Buffer) or [`Workspace`](crate::Workspace) on it is called.
+    /// It need not be when a block or buffer is dropped.
     pub unsafe fn borrow(device: &Device, raw: usize) -> Self {
         Self::special(device, raw).unwrap_or_else(|| Self::new(device, raw, StreamKey::UNKNOWN, Life::Borrowed))
     }

@@ -110,6 +110,18 @@ fn pageable_copies_pin_a_fixed_amount_and_survive_failures() {
 }
 
 #[test]
+fn more_short_slices_than_the_staging_holds_arrive_whole() {
+    on_sim(|sim| {
+        let (pool, [stream]) = (pool(sim.device(), ""), streams::<1>(sim.device()));
+        let values: Vec<_> = (0..48).map(|index| vec![index as u8; 2 * MIB as usize - index * 40_001]).collect();
+        let mut buffers: Vec<_> =
+            values.iter().map(|values| Buffer::zeroed(&pool, values.len(), &stream).unwrap()).collect();
+        Buffer::copy_many_from_slices(buffers.iter_mut().zip(values.iter().map(Vec::as_slice))).unwrap();
+        assert!(buffers.iter().zip(&values).all(|(buffer, values)| buffer.to_vec().unwrap() == *values));
+    });
+}
+
+#[test]
 fn many_slices_go_to_buffers_on_several_streams() {
     on_sim(|sim| {
         let (pool, both) = (pool(sim.device(), ""), streams::<2>(sim.device()));

@@ -3,6 +3,7 @@
 //! A time is the host's, from the first call until the stream is done. Each side's result is checked.
 
 mod driver;
+mod synced;
 
 use driver::Driver;
 use ebbflow::{Buffer, Config, Device, HostBuffer, HostPool, Pool, Stream};
@@ -19,7 +20,9 @@ const GIB: usize = 1 << 30;
 const ROWS: &[fn(&Bench) -> Outcome<Value>] = &[
     pinning,
     pinned_waste,
-    pinned_upload,
+    synced::upload,
+    synced::download,
+    synced::partial_upload,
     pageable_upload,
     pageable_download,
     small_pinned_uploads,
@@ -104,17 +107,6 @@ fn pinned_waste(bench: &Bench) -> Outcome<Value> {
     Ok(
         json!({ "name": "pinned held ÷ live, 28 × 129.5 MiB", "ratio": stats.held_bytes as f64 / stats.live_bytes as f64 }),
     )
-}
-
-fn pinned_upload(bench: &Bench) -> Outcome<Value> {
-    let (bytes, mut buffers) = (noise(256 * MIB), bench.buffers(1, 256 * MIB)?);
-    let (mut host, raw) = (HostBuffer::from_slice(&bench.pinned_pool()?, &bytes)?, bench.driver.pin(bytes.len())?);
-    // SAFETY: both are as long as the copy.
-    unsafe { raw.start.copy_from(bytes.as_ptr(), bytes.len()) };
-    let ours = bench.time_writing(15, &mut buffers, &bytes, |buffers| Ok(buffers[0].upload(&mut host)?))?;
-    // SAFETY: the source is as long as the buffer, and outlasts the timing unchanged.
-    let peer = |buffers: &mut [_]| unsafe { bench.driver.upload(&mut buffers[0], raw.start) };
-    Ok(row("256 MiB `HostBuffer` upload", "raw pinned copy", ours, bench.time_writing(15, &mut buffers, &bytes, peer)?))
 }
 
 fn pageable_upload(bench: &Bench) -> Outcome<Value> {
