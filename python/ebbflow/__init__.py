@@ -5,15 +5,35 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Literal
 
 from . import _imports, _native
+from ._device_view import DeviceView
+from ._fill import fill_many
 from ._native import Error, OutOfMemoryError, __version__
+from ._pinned import PinnedStats, pinned_empty, pinned_stats
 from ._stats import LibraryStats, Stats, stats
+from ._synced import Synced
 
 if TYPE_CHECKING:
     from . import cupy as cupy
     from . import numba as numba
     from . import torch as torch
 
-__all__ = ["Error", "LibraryStats", "OutOfMemoryError", "Stats", "__version__", "install", "set_limit", "stats", "trim"]
+__all__ = [
+    "DeviceView",
+    "Error",
+    "LibraryStats",
+    "OutOfMemoryError",
+    "PinnedStats",
+    "Stats",
+    "Synced",
+    "__version__",
+    "fill_many",
+    "install",
+    "pinned_empty",
+    "pinned_stats",
+    "set_limit",
+    "stats",
+    "trim",
+]
 
 # Each adapter, and the module that it plugs into.
 _ADAPTERS = {"torch": "torch", "cupy": "cupy", "numba": "numba.cuda"}
@@ -34,11 +54,11 @@ def install(*, limit: int | str | None = None, mode: Literal["pages", "chunks", 
 
 
 def trim(device: int | None = None) -> int:
-    """Gives the free memory of one device, or of all, back to the driver, and returns how many bytes.
+    """Gives the free memory of one device, or of all and of the pinned pool, back, and returns how many bytes.
 
     May block until work on that memory has finished. Does not start CUDA.
     """
-    return _native.trim(device)
+    return _native.trim(device) + (_native.trim_host() if device is None else 0)
 
 
 def set_limit(limit: int | str | None, device: int | None = None) -> None:

@@ -84,3 +84,54 @@ class Arena:
     def begin_capture(self, stream: int) -> None:
         """Call before the capture begins. Blocks on `stream`, or on streams that join it, then come from here."""
     def end_capture(self) -> None: ...
+
+def trim_host() -> int:
+    """Gives the free memory of the host's open pools back, and returns how many bytes. May wait for the GPUs."""
+
+def pinned_stats() -> tuple[int, int, int, int]:
+    """The pinned pool's live, held and peak held bytes, and its allocations. Does not start CUDA."""
+
+def fill_many(device: int, ranges: list[tuple[int, int]], byte: int, stream: int, others: list[int]) -> None:
+    """Queues on `stream` a fill of each (address, size), in order with the `others` too."""
+
+@final
+class PinnedBlock:
+    """Pinned memory, reused only after the work queued on all streams of the open GPUs when it is collected.
+
+    `tracked` says that the caller keeps it alive during transfers, so it can be reused at once.
+    """
+
+    def __new__(cls, size: int, tracked: bool = False) -> PinnedBlock: ...
+    @property
+    def ptr(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+
+@final
+class Synced:
+    """Bytes with copies on the host and on GPUs. A span is a start and an end."""
+
+    def __new__(cls, size: int) -> Synced: ...
+    def guard(self, access: str, span: tuple[int, int], device: int | None, stream: int) -> Guard:
+        """`stream` must be valid until the guard ends."""
+    def prefetch(self, span: tuple[int, int], to_host: bool, device: int, stream: int) -> None: ...
+    def current(self, span: tuple[int, int]) -> tuple[bool, list[int]]: ...
+    def moved(self) -> tuple[int, int]:
+        """Bytes uploaded and downloaded."""
+
+@final
+class Guard:
+    """A claim on some bytes until `end`. Their memory stays allocated for as long as this or a capsule lives."""
+
+    @property
+    def address(self) -> int: ...
+    @property
+    def read_only(self) -> bool: ...
+    def share(self, consumer: int | None) -> bool:
+        """Makes a stream wait for the guard's, and the guard's end wait for it. False if the guard has ended.
+
+        With None nothing waits now, and the end waits for all streams.
+        """
+    def capsule(self, shape: tuple[int, ...], dtype: tuple[int, int], versioned: bool) -> object:
+        """A DLPack capsule. `dtype` is a type code and a number of bits."""
+    def end(self) -> None: ...

@@ -1,8 +1,14 @@
 //! `ebbflow._native`, whose interface is in `python/ebbflow/_native.pyi`.
 
+mod detached;
+mod dlpack;
+mod fill;
+mod host_block;
 mod objects;
+mod pinned;
 mod runtime;
 mod sharing;
+mod synced;
 mod torch;
 
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
@@ -143,7 +149,13 @@ fn _simulate(devices: u32, memory: u64) {
 #[pymodule]
 mod _native {
     #[pymodule_export]
+    use super::fill::fill_many;
+    #[pymodule_export]
+    use super::host_block::{PinnedBlock, pinned_stats, trim_host};
+    #[pymodule_export]
     use super::objects::{Arena, Block};
+    #[pymodule_export]
+    use super::synced::{Guard, Synced};
     #[pymodule_export]
     use super::{_simulate, Error, command, configure, memory_info, open_devices, set_limit, stats, torch_table, trim};
     use pyo3::prelude::*;

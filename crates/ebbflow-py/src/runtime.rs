@@ -101,6 +101,12 @@ pub fn simulate(devices: u32, memory: u64) {
     lock(&SETTINGS).simulated = Some((devices, memory));
 }
 
+/// Whether there is a GPU, real or simulated. Loads the driver, which can block.
+pub fn has_gpu() -> bool {
+    let simulated = lock(&SETTINGS).simulated;
+    simulated.map_or_else(|| Device::cuda_count().unwrap_or(0), |(count, _)| count) > 0
+}
+
 /// Sets one source's cap. Blocks the host if memory has to go back.
 pub fn set_cap(source: Source, cap: Option<Amount>, device: Option<u32>) -> Result<()> {
     cap.map(|cap| cap.bytes_of(0)).transpose()?;
@@ -173,8 +179,8 @@ impl Gpu {
         let mut known = lock(&self.lasting_streams);
         match known.get(&handle) {
             Some(stream) => stream.clone(),
-            // SAFETY: the caller says that it is never destroyed.
             None if lasting => {
+                // SAFETY: the caller says that it is never destroyed.
                 known.entry(handle).or_insert(unsafe { Stream::adopt(self.pool.device(), handle, ()) }).clone()
             }
             // SAFETY: passed on to the caller.

@@ -1,0 +1,97 @@
+//! Pinned memory as a Python object, for NumPy and CuPy.
+
+use crate::detached::Detached;
+use crate::runtime::{self, lock};
+use crate::{pinned, synced, without_gil};
+use ebbflow::{Error, HostBlock, Result};
+use pyo3::prelude::*;
+use std::sync::Mutex;
+
+/// One wait for the GPUs frees many blocks, so they are collected up to this many bytes.
+const MOST_RETIRED: u64 = 256 << 20;
+/// What a small block counts as, which bounds their number.
+const LEAST_WEIGHT: u64 = 64 << 10;
+
+/// Dropped blocks that a transfer on any stream may still be using.
+static RETIRED: Mutex<Vec<HostBlock>> = Mutex::new(Vec::new());
+
+/// Frees the retired blocks. Blocks the host until the work queued on the open GPUs is done.
+fn free_retired() -> Result<()> {
+    let blocks = std::mem::take(&mut *lock(&RETIRED));
+    if blocks.is_empty() {
+        return Ok(());
+    }
+    let waited = runtime::open_gpus().try_for_each(|(_, gpu)| gpu.pool.device().synchronize());
+    if waited.is_err() {
+        lock(&RETIRED).extend(blocks);
+    }
+    // After a capture there will be another chance.
+    waited.or_else(|error| if matches!(error, Error::Capturing(_)) { Ok(()) } else { Err(error) })
+}
+
+/// Gives the free memory of the host's pools back. Blocks the host for work that may be using it.
+fn trim() -> Result<u64> {
+    // A forked child has no GPU open, and must leave its parent's pinned memory alone.
+    let pinned = pinned::open_pool().filter(|_| runtime::open_gpus().next().is_some());
+    let unpinned = pinned.map_or(Ok(0), |pool| free_retired().and_then(|()| pool.trim()))?;
+    let plain = synced::plain_pool().map_or(Ok(0), |pool| pool.trim());
+    Ok(unpinned + plain.or_else(|error| if matches!(error, Error::Forked) { Ok(0) } else { Err(error) })?)
+}
+
+#[pyfunction]
+pub fn trim_host(py: Python<'_>) -> PyResult<u64> {
+    without_gil(py, trim)
+}
+
+#[pyfunction]
+pub fn pinned_stats(py: Python<'_>) -> (u64, u64, u64, u64) {
+    py.detach(|| {
+        let stats = pinned::open_pool().map(|pool| pool.stats()).unwrap_or_default();
+        let retired: u64 = lock(&RETIRED).iter().map(HostBlock::len).sum();
+        (stats.live_bytes.saturating_sub(retired), stats.held_bytes, stats.peak_held_bytes, stats.allocations)
+    })
+}
+
+struct Held {
+    block: Option<HostBlock>,
+    tracked: bool,
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        if let Some(block) = self.block.take().filter(|block| !self.tracked && !block.is_empty()) {
+            lock(&RETIRED).push(block);
+        }
+    }
+}
+
+/// Pinned memory, freed when this is collected.
+#[pyclass(frozen, module = "ebbflow._native")]
+pub struct PinnedBlock {
+    #[pyo3(get)]
+    ptr: usize,
+    #[pyo3(get)]
+    size: u64,
+    _held: Detached<Held>,
+}
+
+#[pymethods]
+impl PinnedBlock {
+    #[new]
+    #[pyo3(signature = (size, tracked = false))]
+    fn new(py: Python<'_>, size: u64, tracked: bool) -> PyResult<Self> {
+        let block = without_gil(py, || {
+            let pool = pinned::pool()?;
+            let weight = || lock(&RETIRED).iter().map(|block| block.len().max(LEAST_WEIGHT)).sum::<u64>();
+            if !tracked && weight() >= MOST_RETIRED {
+                free_retired()?;
+            }
+            match pool.alloc(size) {
+                Err(Error::OutOfMemory(_)) => free_retired().and_then(|()| pool.alloc(size)),
+                result => result,
+            }
+        })?;
+        let ptr = block.as_ptr().expose_provenance();
+        Ok(Self { ptr, size, _held: Detached::new(Held { block: Some(block), tracked }) })
+    }
+}
