@@ -7,9 +7,11 @@ import cupy
 from cupy.cuda import memory
 
 from .. import _driver, _hooks, _native
+from .pinned import PinnedMemoryPool
 from .pool import MemoryPool, cap
 
 _pool = MemoryPool()
+_pinned_pool = PinnedMemoryPool()
 
 
 def install() -> None:
@@ -23,6 +25,10 @@ def install() -> None:
             _native.set_limit("cupy", size or None, device)
     cupy.cuda.set_allocator(_pool.malloc)
     cupy._default_memory_pool = _pool
+    if (previous := cupy.get_default_pinned_memory_pool()) is not _pinned_pool:
+        previous.free_all_blocks()
+    cupy.cuda.set_pinned_memory_allocator(_pinned_pool.malloc)
+    cupy._default_pinned_memory_pool = _pinned_pool
     _hooks.warn_when_replaced("CuPy", cupy.cuda, "set_allocator", is_installed)
 
 

@@ -123,6 +123,24 @@ def pinned_arrays_outlast_their_transfers():
     assert ebbflow.pinned_stats().held_bytes < 128 * MIB, ebbflow.pinned_stats()
 
 
+def cupy_pins_through_the_pool():
+    ebbflow.install()
+    import cupy
+    import cupyx
+
+    before = ebbflow.pinned_stats()
+    array = cupyx.empty_pinned(RAMP.shape, RAMP.dtype)
+    assert ebbflow.pinned_stats().live_bytes == before.live_bytes + MIB
+    assert cupy.cuda.runtime.pointerGetAttributes(array.ctypes.data).type == 1  # Host memory.
+    cupy.asarray(RAMP).get(out=array)
+    assert_array_equal(array, RAMP)
+    del array
+    cupy.cuda.Device().synchronize()
+    cupy.get_default_pinned_memory_pool().free_all_blocks()
+    assert ebbflow.pinned_stats().held_bytes == 0, ebbflow.pinned_stats()
+    assert cupy.get_default_pinned_memory_pool().n_free_blocks() == 0
+
+
 def cupy_reads_and_writes_by_both_protocols():
     import cupy
 
@@ -184,7 +202,7 @@ GROUPS = {
         torch_tensors_are_filled_on_the_current_stream,
         pinned_arrays_outlast_their_transfers,
     ],
-    "cupy": [cupy_reads_and_writes_by_both_protocols, cupy_arrays_are_filled],
+    "cupy": [cupy_pins_through_the_pool, cupy_reads_and_writes_by_both_protocols, cupy_arrays_are_filled],
     "jax": [jax_reads, jax_arrays_are_not_filled],
 }
 
