@@ -1,6 +1,7 @@
 //! The handle through which every driver call goes.
 
 use super::memory::Tally;
+use super::staging::Staging;
 use super::{Backend, PageFeatures, RawEvent, cuda, host, lock, process};
 use crate::{Error, Result};
 use std::fmt;
@@ -81,6 +82,7 @@ pub(super) struct Shared {
     pub page_features: Mutex<PageFeatures>,
     /// Announced captures. Held while fencing all streams, so that none can begin meanwhile.
     pub captures: Mutex<usize>,
+    pub staging: Staging,
     leftovers: Mutex<Vec<Leftover>>,
     tenants: Mutex<Vec<Weak<dyn Tenant>>>,
 }
@@ -109,6 +111,7 @@ impl Device {
             spare_events: Mutex::default(),
             page_features: Mutex::new(backend.paging().map(|paging| paging.features()).unwrap_or_default()),
             captures: Mutex::new(0),
+            staging: Staging::default(),
             leftovers: Mutex::default(),
             tenants: Mutex::default(),
             backend,
@@ -142,6 +145,11 @@ impl Device {
         Self::new(Arc::new(host::Host::new()))
     }
 
+    /// A source of host memory that `device` pins. Only its chunks are of use.
+    pub(crate) fn pinned_by(device: &Self) -> Self {
+        Self::new(Arc::new(host::Host::pinned_by(device)))
+    }
+
     /// The first GPU if there is one, else the host. The first call loads the driver, which can block.
     pub fn auto() -> Self {
         Self::cuda(0).unwrap_or_else(|_| Self::host())
@@ -173,9 +181,15 @@ impl Device {
         stats
     }
 
+    /// A fence after the work queued so far on all streams. Fails during a capture. Does not block, except on
+    /// drivers older than CUDA 12.5.
+    pub fn fence(&self) -> Result<crate::Fence> {
+        self.fence_all_streams()?.ok_or(Error::Capturing("waiting for the whole device"))
+    }
+
     /// Blocks the host until all work queued on the device so far is done.
     pub fn synchronize(&self) -> Result<()> {
-        self.fence_all_streams()?.ok_or(Error::Capturing("waiting for the whole device"))?.wait()
+        self.fence()?.wait()
     }
 
     /// A handle whose calls and memory also count towards `account`.
@@ -263,6 +277,7 @@ impl Drop for Shared {
             // The backend's own locks and threads are the parent's.
             std::mem::forget(self.backend.clone());
         } else if !self.shut_down.load(Relaxed) {
+            self.staging.release(&*self.backend);
             for event in lock(&self.spare_events).drain(..) {
                 if matches!(self.backend.destroy_event(event), Err(Error::ShutDown)) {
                     break;

@@ -94,7 +94,8 @@ impl Stream {
     ///
     /// # Safety
     /// `raw` must be a stream of `device`'s context whenever the result is passed to ebbflow, or a method of
-    /// a [`Buffer`](crate::Buffer) on it is called. It need not be when a block or buffer is dropped.
+    /// a [`Buffer`](crate::Buffer) or [`Workspace`](crate::Workspace) on it is called.
+    /// It need not be when a block or buffer is dropped.
     pub unsafe fn borrow(device: &Device, raw: usize) -> Self {
         Self::special(device, raw).unwrap_or_else(|| Self::new(device, raw, StreamKey::UNKNOWN, Life::Borrowed))
     }
@@ -121,7 +122,12 @@ impl Stream {
 
     /// A fence after the work queued so far. Does not block.
     pub fn fence(&self) -> Result<Fence> {
-        self.device().fence_stream(self.raw())?.ok_or(Error::Capturing("fencing a capturing stream"))
+        let before = unique_id();
+        let fence = self.device().fence_stream(self.raw())?.ok_or(Error::Capturing("fencing a capturing stream"))?;
+        if !self.is_borrowed() {
+            fence.set_place(self.key(), before..unique_id());
+        }
+        Ok(fence)
     }
 
     /// Makes work queued from now on wait for `fence`. Does not block the host.
