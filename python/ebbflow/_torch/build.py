@@ -88,7 +88,9 @@ def _compile(torch: Torch, target: Path, strict: bool) -> None:
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
         # PyTorch's libraries are loaded before this one, so it needs no path to them.
         command += [str(SOURCES / "allocator.cpp"), "-o", f"{scratch}/out.so", f"-L{torch.folder / 'lib'}"]
-        result = subprocess.run([*command, "-lc10", "-lc10_cuda", "-ltorch_cpu", "-ltorch_cuda"], capture_output=True, text=True)
+        result = subprocess.run(
+            [*command, "-lc10", "-lc10_cuda", "-ltorch_cpu", "-ltorch_cuda"], capture_output=True, text=True
+        )
         if result.returncode != 0:
             raise Error(
                 f"ebbflow's allocator did not compile against PyTorch {torch.version}. It needs PyTorch 2.11 or "

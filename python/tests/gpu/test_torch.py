@@ -47,7 +47,9 @@ def run(tmp_path):
     return run
 
 
-@pytest.mark.parametrize("topic", ["memory", "streams", "graphs", "inspection", "training", "sharing", "startup", "pinned"])
+@pytest.mark.parametrize(
+    "topic", ["memory", "streams", "graphs", "inspection", "training", "sharing", "startup", "pinned"]
+)
 def test_topic(run, topic):
     run(CASES / f"{topic}.py")
 

@@ -61,22 +61,30 @@ impl<'a> Miss<'a> {
             return Ok(block);
         }
         self.core.sweep_if_due()?;
-        let mut retries = 0;
+        let (terms, mut second_looks, mut retries) = (self.terms, 0, 0);
         loop {
-            let frees = self.core.home.lock().counts.frees;
+            let before = self.circumstances();
             if let Ok(block) = self.climb()? {
                 return Ok(block);
             }
+            (self.terms, self.device_cap, self.standing.horizon) = (terms, u64::MAX, 0);
+            // Another thread's free may have come too late, or what was released may have opened a way that was shut.
+            if self.circumstances() != before && second_looks < policy::MOST_SECOND_LOOKS {
+                second_looks += 1;
+                continue;
+            }
             let report = self.core.explain(&self.terms, &self.standing);
             retries += 1;
-            // Another thread's free may have come too late for the last attempt.
-            let raced = self.core.home.lock().counts.frees != frees && retries == 1;
-            if !raced && (retries > policy::MOST_RETRIES || !self.core.reclaim(&report)?) {
+            if retries > policy::MOST_RETRIES || !self.core.reclaim(&report)? {
                 self.core.home.lock().counts.out_of_memory += 1;
                 return Err(Error::OutOfMemory(Box::new(report)));
             }
-            self.device_cap = u64::MAX;
         }
+    }
+
+    /// While these stay the same, so does the outcome of a request.
+    fn circumstances(&self) -> [u64; 3] {
+        [self.core.home.lock().counts.frees, self.core.tally.held(), self.core.tally.addresses()]
     }
 
     /// Takes the bytes at `address`, in a frozen arena.

@@ -17,6 +17,8 @@ pub(super) const MOST_FENCES: usize = 32;
 pub(super) const FEW_LANES: usize = 24;
 /// Turns for each stream that show that streams pass memory around, and do not each keep their own.
 pub(super) const MANY_TURNS: usize = 4;
+/// Times that a failing request starts over because the pool changed meanwhile.
+pub(super) const MOST_SECOND_LOOKS: usize = 3;
 /// Times that handlers may ask to retry one request.
 pub(super) const MOST_RETRIES: usize = 16;
 

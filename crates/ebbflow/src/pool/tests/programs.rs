@@ -288,3 +288,30 @@ fn the_simulator_objects_to_an_unmap_under_pending_work() {
     pool.trim().unwrap();
     assert_eq!(sim.faults().into_iter().map(|fault| fault.kind).collect::<Vec<_>>(), [FaultKind::UnmapInUse]);
 }
+
+/// The last request once failed, and then worked on an identical retry.
+#[test]
+fn a_request_short_of_addresses_looks_again_after_releasing_memory() {
+    let a = |stream, bytes| Op::Alloc { stream, bytes, in_arena: false, aligned: false };
+    let f = |pick| Op::Free { pick };
+    #[rustfmt::skip]
+    let ops = vec![
+        Op::AllocIdle { stream: 0, bytes: 163329 },
+        Op::Alloc { stream: 2, bytes: 5149697, in_arena: false, aligned: true }, f(0), f(0),
+        Op::Alloc { stream: 0, bytes: 4874753, in_arena: false, aligned: true }, a(2, 2097153), a(2, 4194304),
+        Op::ReadOn { pick: 0, stream: 0 }, Op::AllocIdle { stream: 0, bytes: 1918465 }, a(0, 2561), a(0, 345089),
+        f(39), a(0, 11117057), f(163), a(0, 1), Op::AllocIdle { stream: 0, bytes: 12582912 }, a(0, 513), f(19),
+        f(633), a(2, 1975809), Op::FreeOn { pick: 673, stream: 0 }, a(1, 25028611), a(1, 1787), f(184), f(23),
+        a(0, 847702), a(2, 3177863), a(1, 154859), a(1, 3323006), a(1, 283958), a(1, 997891), a(1, 12582912),
+        a(0, 41800577), f(355), a(0, 1048577), a(0, 4347905), f(45), f(855), a(0, 1), a(0, 1),
+        Op::Capture { stream: 0, sizes: vec![1, 4993025, 5492225] }, f(43),
+        Op::Alloc { stream: 0, bytes: 1, in_arena: true, aligned: false }, f(475), a(0, 1), a(0, 12582912), f(678),
+        a(0, 1), f(484), a(0, 4331009), f(525), Op::FreeOn { pick: 578, stream: 0 }, f(250), a(0, 39845889),
+        a(0, 8388608), f(80), a(0, 23068673), a(0, 1), f(497), f(555),
+        Op::Alloc { stream: 0, bytes: 16777217, in_arena: true, aligned: false }, a(0, 1),
+        Op::Alloc { stream: 0, bytes: 1, in_arena: true, aligned: false }, f(163), f(177), a(0, 31877633),
+    ];
+    let device = SimConfig { memory: 1 << 32, largest_reservation: 32 * MIB, ..SimConfig::default() };
+    let settings = "limit=168MiB,max_idle=8MiB".parse().unwrap();
+    assert_eq!(run(device, &settings, ops, |_| ()).faults(), []);
+}
