@@ -25,7 +25,7 @@ def fill_many(arrays: Iterable[object], value: int = 0, stream: object = None) -
 
     They may be PyTorch's, CuPy's, or anything with `__cuda_array_interface__`. The fill runs on `stream`, by default
     the current one of the first array's library, and is in order with the current streams of all of them. Raises
-    before writing anything unless all are writable, C-contiguous and on one device. Blocks only on first use.
+    before writing anything unless all are writable, without gaps and on one device. Blocks only on first use.
     """
     if not 0 <= operator.index(value) <= 255:
         raise ValueError(f"the value is one byte, from 0 to 255, not {value}")
@@ -57,19 +57,29 @@ def _require(condition: object, fault: str) -> None:
         raise ValueError(f"cannot fill an array that {fault}")
 
 
+def _has_no_gaps(shape: Iterable[int], strides: Iterable[int], step: int) -> bool:
+    """Whether some order of the axes is contiguous, as in a channels-last tensor. `step` is one value's stride."""
+    for stride, extent in sorted(zip(strides, shape, strict=True)):
+        if extent != 1 and stride != step:
+            return False
+        step *= extent
+    return True
+
+
 def _describe(array: Any, torch_streams: dict[int, int]) -> _Target:
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if torch and isinstance(array, torch.Tensor):
         # Its array interface refuses tensors that require gradients, and names no stream.
         _require(array.is_cuda, "is not on a GPU")
-        _require(array.layout == torch.strided and array.is_contiguous(), "is not contiguous")
+        _require(array.layout == torch.strided, "is not contiguous")
+        _require(array.is_contiguous() or _has_no_gaps(array.shape, array.stride(), 1), "is not contiguous")
         address, size, device = array.data_ptr(), array.numel() * array.element_size(), array.get_device()
         _require(address or not size, "has no memory of its own")
         if device not in torch_streams:
             torch_streams[device] = torch.cuda.current_stream(device).cuda_stream
         return _Target(address, size, device, torch_streams[device])
     if cupy and isinstance(array, cupy.ndarray):
-        _require(array.flags.c_contiguous, "is not contiguous")
+        _require(not array.size or _has_no_gaps(array.shape, array.strides, array.itemsize), "is not contiguous")
         device = array.data.device_id
         return _Target(array.data.ptr, array.nbytes, device, cupy.cuda.get_current_stream(device).ptr)
     if isinstance(array, DeviceView):
@@ -93,9 +103,7 @@ def _from_interface(array: Any, interface: dict[str, Any]) -> _Target:
     if not size:
         return _Target(0, 0, 0, None)
     if interface.get("strides") is not None:
-        for extent, stride in zip(reversed(shape), reversed(interface["strides"]), strict=True):
-            _require(extent == 1 or stride == step, "is not contiguous")
-            step *= extent
+        _require(_has_no_gaps(shape, interface["strides"], step), "is not contiguous")
     if hasattr(array, "__dlpack_device__"):
         kind, device = array.__dlpack_device__()
         _require(kind in _DLPACK_GPU_TYPES, "is not on a GPU")

@@ -121,9 +121,10 @@ class Foreign:
 def fill_many_checks_every_array_first():
     data, other = ebbflow.Synced((4, 2), "u2"), ebbflow.Synced(4, "u1")
     with data.write(slice(2), device=0) as head, data.write(slice(2, 4), device=0) as tail:
-        ebbflow.fill_many([Foreign(tail, strides=(4, 2))], 1)
+        ebbflow.fill_many([Foreign(tail, strides=(4, 2))], 2)
+        ebbflow.fill_many([Foreign(tail, strides=(2, 4))], 1)
         with other.write(slice(2), device=1) as far, other.read(slice(2, 4), device=0) as fixed:
-            for bad, fault in [(far, "several"), (fixed, "read-only"), (Foreign(tail, strides=(2, 4)), "contiguous")]:
+            for bad, fault in [(far, "several"), (fixed, "read-only"), (Foreign(tail, strides=(8, 2)), "contiguous")]:
                 with pytest.raises(ValueError, match=fault):
                     ebbflow.fill_many([head, bad], 9)
         with pytest.raises(TypeError, match="not a device array"):

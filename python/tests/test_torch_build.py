@@ -1,5 +1,6 @@
 """Building PyTorch's allocator, and PyTorch's own settings. A script stands in for the compiler."""
 
+import shutil
 import subprocess
 import sys
 import warnings
@@ -47,6 +48,14 @@ def test_another_version_gets_another_build(torch):
     first = build.library_for(torch)
     (torch.folder / "version.py").write_text("__version__ = '2.12.0+cu130'\ncuda = '13.0'\n")
     assert build.library_for(build.Torch.at(torch.folder)) != first
+
+
+def test_the_name_does_not_depend_on_where_things_are_installed(torch, tmp_path, monkeypatch):
+    names = set()
+    for folder in ("a", "z"):
+        monkeypatch.setattr(build, "SOURCES", shutil.copytree(build.SOURCES, tmp_path / folder))
+        names.add(torch.library_name())
+    assert len(names) == 1
 
 
 def test_a_prebuilt_library_needs_no_compiler(torch, tmp_path, monkeypatch):

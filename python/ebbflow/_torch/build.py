@@ -45,7 +45,7 @@ class Torch:
     def library_name(self) -> str:
         """Differs whenever the build would."""
         digest = hashlib.sha256()
-        for path in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp"), self.folder / "version.py"]):
+        for path in [*sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")]), self.folder / "version.py"]:
             digest.update(path.read_bytes())
         version = re.sub(r"[^\w.+]", "_", self.version)
         return f"torch-{version}-{platform.machine()}-{digest.hexdigest()[:16]}.so"

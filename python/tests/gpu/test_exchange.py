@@ -101,6 +101,9 @@ def torch_tensors_are_filled_on_the_current_stream():
         ebbflow.fill_many(tensors)
         assert not torch.cat(tensors[:-1]).float().cpu().any() and not tensors[-1].detach().cpu().any()
         assert whole.tolist() == [1, 7, 7, 7, 1, 1, 1, 1, 1]
+        image = torch.ones(2, 3, 4, 5, device="cuda").contiguous(memory_format=torch.channels_last)
+        ebbflow.fill_many([image])
+        assert not image.cpu().any()
 
 
 def pinned_arrays_outlast_their_transfers():
@@ -168,7 +171,7 @@ def cupy_arrays_are_filled():
     first, second = (cupy.asarray(numpy.ones((4, 6), "u1")) for _ in range(2))
     with pytest.raises(ValueError, match="contiguous"):
         ebbflow.fill_many([first, second[:, ::2]])
-    ebbflow.fill_many([first[1:], OnlyTheInterface(second)], 5, stream=cupy.cuda.Stream(non_blocking=True))
+    ebbflow.fill_many([first[1:].T, OnlyTheInterface(second)], 5, stream=cupy.cuda.Stream(non_blocking=True))
     assert first.get()[:, 0].tolist() == [1, 5, 5, 5] and (second.get() == 5).all()
 
 

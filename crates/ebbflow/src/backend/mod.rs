@@ -131,6 +131,8 @@ pub(crate) trait Backend: Send + Sync {
     fn has_passed(&self, event: RawEvent) -> Result<bool>;
     /// Blocks the host.
     fn wait_on_host(&self, event: RawEvent) -> Result<()>;
+    /// Blocks the host until the work now on `stream`, which is not capturing, is done.
+    fn wait_for_stream(&self, stream: RawStream) -> Result<()>;
     fn wait_on_stream(&self, event: RawEvent, stream: RawStream) -> Result<()>;
 
     fn run_on_host(&self, job: HostJob, stream: RawStream) -> Result<()>;

@@ -173,7 +173,7 @@ impl Stream {
             }
             Ok(())
         };
-        let threads = short.clone().map(|(_, from)| from.len()).sum::<usize>() / PACKED_PER_THREAD;
+        let threads = short.clone().map(|(_, from)| from.len()).sum::<usize>().div_ceil(PACKED_PER_THREAD);
         let job = |base, stream: &Self| with_slots(base, threads, |slots| pack(slots, stream));
         let packed = short.clone().count() >= WORTH_PACKING && self.staged(job)?;
         let mut rest = copies.iter().filter(|(_, from)| !(packed && is_short(from)));

@@ -138,7 +138,10 @@ impl Stream {
 
     /// Blocks the host until the work queued so far is done.
     pub fn synchronize(&self) -> Result<()> {
-        self.fence()?.wait()
+        if self.capture_state(self.device())? != CaptureState::None {
+            return Err(Error::Capturing("waiting for a capturing stream"));
+        }
+        self.device().call(|backend| backend.wait_for_stream(self.raw()))
     }
 
     /// Queues `job` to run on the host in stream order; on the host device this is how kernels run. The job

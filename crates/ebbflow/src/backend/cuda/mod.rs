@@ -159,6 +159,12 @@ impl Backend for Cuda {
         unsafe { driver!(context.api, cuEventSynchronize(event)) }.map(drop)
     }
 
+    fn wait_for_stream(&self, stream: RawStream) -> Result<()> {
+        let context = self.context.enter()?;
+        // SAFETY: the stream is valid.
+        unsafe { driver!(context.api, cuStreamSynchronize(stream)) }.map(drop)
+    }
+
     fn wait_on_stream(&self, event: RawEvent, stream: RawStream) -> Result<()> {
         let context = self.context.enter()?;
         // SAFETY: both handles are valid.

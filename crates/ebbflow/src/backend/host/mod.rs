@@ -212,6 +212,10 @@ impl Backend for Host {
         Ok(())
     }
 
+    fn wait_for_stream(&self, stream: RawStream) -> Result<()> {
+        self.queue(stream).map(|queue| queue.mark().wait())
+    }
+
     fn wait_on_stream(&self, event: RawEvent, stream: RawStream) -> Result<()> {
         let marks = self.marks(event)?;
         self.run_on_host(Box::new(move || marks.iter().for_each(Mark::wait)), stream)

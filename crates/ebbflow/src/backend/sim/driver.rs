@@ -224,6 +224,15 @@ impl Backend for Driver {
         Ok(())
     }
 
+    fn wait_for_stream(&self, stream: RawStream) -> Result<()> {
+        let goal = self.call(Call::WaitOnHost, |machine| {
+            let stream = machine.running_stream(stream, "waiting for a stream")?;
+            Ok(machine.order.now(Some(stream)))
+        })?;
+        self.block_until(&goal);
+        Ok(())
+    }
+
     fn wait_on_stream(&self, event: RawEvent, stream: RawStream) -> Result<()> {
         self.call(Call::WaitOnStream, |machine| {
             let stream = machine.stream(stream)?;
