@@ -56,8 +56,9 @@ impl Synced {
             };
             let (address, memory, open) = if let Some(device) = device {
                 let gpu = Gpu::get(device)?;
+                // Borrowed even if the pool knows it as one of PyTorch's, because `Lent::end` relies on that.
                 // SAFETY: the caller keeps the handle valid until `end`, and a guard's drop does not use it.
-                let stream = unsafe { gpu.stream(stream, false) };
+                let stream = unsafe { Stream::borrow(gpu.pool.device(), stream) };
                 let guard = self.0.device_guard(access, span.0..span.1, &gpu.pool, &stream)?;
                 let (address, memory) = (guard.address(), guard.keep_alive());
                 (address, memory, Open::Device(Lent { guard, to_default: false, to_unknown: false }))

@@ -53,6 +53,7 @@ def torch_work_on_any_stream_precedes_the_end():
     default, first, second = torch.cuda.default_stream(), torch.cuda.Stream(), torch.cuda.Stream()
     for own, consumer in [(first, first), (first, second), (first, default), (default, first), (default, default)]:
         with torch.cuda.stream(own):
+            torch.empty(1, device="cuda")  # Once installed, this makes the stream known to the pool.
             torch.cuda._sleep(DELAY_CYCLES)
         with data.write() as array:
             array += 1
@@ -63,6 +64,11 @@ def torch_work_on_any_stream_precedes_the_end():
             tensor.add_(1)
         expected += 3
         expect(data, expected)
+
+
+def torch_on_the_pool_is_ordered_too():
+    ebbflow.torch.install()
+    torch_work_on_any_stream_precedes_the_end()
 
 
 def torch_tensors_keep_the_memory():
@@ -205,22 +211,24 @@ GROUPS = {
         torch_tensors_are_filled_on_the_current_stream,
         pinned_arrays_outlast_their_transfers,
     ],
+    "torch installed": [torch_on_the_pool_is_ordered_too],
     "cupy": [cupy_pins_through_the_pool, cupy_reads_and_writes_by_both_protocols, cupy_arrays_are_filled],
     "jax": [jax_reads, jax_arrays_are_not_filled],
 }
 
 
-@pytest.mark.parametrize("library", GROUPS)
-def test_exchange(launch, library):
+@pytest.mark.parametrize("group", GROUPS)
+def test_exchange(launch, group):
+    library = group.split()[0]
     if importlib.util.find_spec(library) is None:
         pytest.skip(f"needs {library}")
-    done = launch(__file__, library, XLA_PYTHON_CLIENT_PREALLOCATE="false")
-    assert done.stdout.splitlines() == [f"passed {check.__name__}" for check in GROUPS[library]]
+    done = launch(__file__, group, XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    assert done.stdout.splitlines() == [f"passed {check.__name__}" for check in GROUPS[group]]
 
 
-def main(library):
+def main(group):
     has_failed = False
-    for check in GROUPS[library]:
+    for check in GROUPS[group]:
         try:
             check()
             print("passed", check.__name__, flush=True)
