@@ -1,7 +1,7 @@
 //! Typed, owned device memory.
 #![allow(unsafe_code)]
 
-use crate::backend::{CaptureState, Work};
+use crate::backend::Work;
 use crate::{Block, Error, HostBuffer, Pool, Result, Stream};
 use bytemuck::Pod;
 use std::fmt;
@@ -28,10 +28,7 @@ impl<T: Pod> Buffer<T> {
         let requested = len as u128 * size_of::<T>() as u128;
         let info = pool.device().info();
         let bytes = u64::try_from(requested).map_err(|_| Error::TooLarge { requested, largest: info.largest_block })?;
-        let block = match align_of::<T>() as u64 {
-            alignment if alignment > info.alignment => pool.alloc_aligned(bytes, alignment, stream)?,
-            _ => pool.alloc(bytes, stream)?,
-        };
+        let block = pool.alloc_for(bytes, align_of::<T>() as u64, stream)?;
         Ok(Self { block, stream: stream.clone(), len, _values: PhantomData })
     }
 
@@ -220,10 +217,7 @@ fn bytes_of<T: Pod>(values: &[T]) -> &[u8] {
 }
 
 fn check_can_wait(stream: &Stream) -> Result<()> {
-    match stream.capture_state(stream.device())? {
-        CaptureState::None => Ok(()),
-        _ => Err(Error::Capturing("a copy that the host waits for")),
-    }
+    stream.refuse_capture("a copy that the host waits for")
 }
 
 /// Work on many buffers, sorted by their streams.

@@ -138,18 +138,14 @@ impl Stream {
 
     /// Blocks the host until the work queued so far is done.
     pub fn synchronize(&self) -> Result<()> {
-        if self.capture_state(self.device())? != CaptureState::None {
-            return Err(Error::Capturing("waiting for a capturing stream"));
-        }
+        self.refuse_capture("waiting for a capturing stream")?;
         self.device().call(|backend| backend.wait_for_stream(self.raw()))
     }
 
     /// Queues `job` to run on the host in stream order; on the host device this is how kernels run. The job
     /// must not call into the device. A panic in it is printed and goes no further. Does not block.
     pub fn run_on_host(&self, job: impl FnOnce() + Send + 'static) -> Result<()> {
-        if self.capture_state(self.device())? != CaptureState::None {
-            return Err(Error::Capturing("a host job runs once, and a graph many times"));
-        }
+        self.refuse_capture("a host job runs once, and a graph many times")?;
         let job = Box::new(move || drop(catch_unwind(AssertUnwindSafe(job))));
         self.device().call(|backend| backend.run_on_host(job, self.raw()))
     }
@@ -168,6 +164,14 @@ impl Stream {
     #[inline(always)]
     pub(crate) fn lane_hint(&self) -> &AtomicU32 {
         &self.0.lane_hint
+    }
+
+    /// Fails, naming `action`, if work on the stream would go into a graph or ruin a capture.
+    pub(crate) fn refuse_capture(&self, action: &'static str) -> Result<()> {
+        match self.capture_state(self.device())? {
+            CaptureState::None => Ok(()),
+            _ => Err(Error::Capturing(action)),
+        }
     }
 
     pub(crate) fn capture_state(&self, via: &Device) -> Result<CaptureState> {

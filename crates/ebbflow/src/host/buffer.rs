@@ -3,7 +3,6 @@
 
 use super::waiting::have_passed;
 use super::{HostBlock, HostPool};
-use crate::backend::CaptureState;
 use crate::{Error, Fence, Result, Stream};
 use bytemuck::Pod;
 use std::fmt;
@@ -107,9 +106,7 @@ impl<T: Pod> HostBuffer<T> {
         if block.is_empty() {
             return Ok(());
         }
-        if stream.capture_state(stream.device())? != CaptureState::None {
-            return Err(Error::Capturing("a host buffer cannot tell when a graph uses it"));
-        }
+        stream.refuse_capture("a host buffer cannot tell when a graph uses it")?;
         for fence in if writes { block.fences() } else { self.written.as_slice() } {
             if fence.device() == stream.device() { stream.wait_for(fence) } else { fence.wait() }?;
         }

@@ -167,6 +167,11 @@ impl Pool {
         self.core()?.alloc(bytes, alignment, Some(stream), None)
     }
 
+    /// For a power-of-two `alignment`. Takes the quick path unless that is more than every block has.
+    pub(crate) fn alloc_for(&self, bytes: u64, alignment: u64, stream: &Stream) -> Result<Block> {
+        if alignment > self.mask + 1 { self.alloc_aligned(bytes, alignment, stream) } else { self.alloc(bytes, stream) }
+    }
+
     /// Allocates memory that no queued work uses, for callers that name no stream. Its free is ordered after all
     /// streams. Blocks the host rather than hold more than 1.5 times the live peak.
     pub fn alloc_idle(&self, bytes: u64) -> Result<Block> {

@@ -29,12 +29,7 @@ impl Memory {
     }
 
     pub fn on_device(pool: &Pool, capacity: usize, alignment: usize, stream: &Stream) -> Result<Self> {
-        let block = match alignment as u64 {
-            alignment if alignment > pool.device().info().alignment => {
-                pool.alloc_aligned(capacity as u64, alignment, stream)?
-            }
-            _ => pool.alloc(capacity as u64, stream)?,
-        };
+        let block = pool.alloc_for(capacity as u64, alignment as u64, stream)?;
         Ok(Self { address: block.address(), capacity, owner: Owner::Device(Mutex::new(block), pool.clone()) })
     }
 

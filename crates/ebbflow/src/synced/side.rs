@@ -3,8 +3,7 @@
 use super::memory::Memory;
 use super::ranges::{Ranges, Span};
 use super::uses::Uses;
-use crate::backend::CaptureState;
-use crate::{Device, Error, Pool, Result, Stream};
+use crate::{Device, Pool, Result, Stream};
 use std::sync::Arc;
 
 /// Where an access happens.
@@ -31,10 +30,7 @@ impl<'a> Place<'a> {
 
 /// A graph would repeat our copies, and its replays would go unrecorded.
 pub(super) fn check_runs(stream: &Stream) -> Result<()> {
-    match stream.capture_state(stream.device())? {
-        CaptureState::None => Ok(()),
-        _ => Err(Error::Capturing("using a synced buffer; take its guard before the capture")),
-    }
+    stream.refuse_capture("using a synced buffer; take its guard before the capture")
 }
 
 pub(super) struct Side {
