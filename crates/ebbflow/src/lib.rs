@@ -34,14 +34,14 @@ mod workspace;
 
 pub use backend::device::{Device, DeviceInfo, DeviceKind, DeviceStats};
 pub use backend::fence::Fence;
+#[cfg(feature = "opencl")]
+pub use backend::opencl;
 pub use backend::sim;
 pub use backend::stream::Stream;
 pub use buffer::Buffer;
 pub use error::{Cause, DriverError, Error, OutOfMemory, Result};
 pub use host::{HostBlock, HostBuffer, HostPool};
-pub use pool::{
-    Arena, Block, Capture, Config, Export, Hook, Import, Mode, Pool, Region, Route, SharedPage, Stats, Verdict,
-};
+pub use pool::*;
 pub use size::{Amount, Bytes};
 pub use synced::*;
 pub use workspace::*;

@@ -8,6 +8,8 @@ pub(crate) mod device;
 pub(crate) mod fence;
 mod host;
 pub(crate) mod memory;
+#[cfg(feature = "opencl")]
+pub mod opencl;
 pub(crate) mod pattern;
 mod pinned;
 pub(crate) mod process;

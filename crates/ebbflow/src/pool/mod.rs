@@ -18,6 +18,7 @@ mod release;
 mod remap;
 mod routing;
 mod runs;
+mod sleep;
 mod state;
 mod stats;
 #[cfg(test)]
@@ -29,6 +30,8 @@ pub use block::{Block, Region};
 pub use config::{Config, Mode};
 pub use export::{Export, Import, SharedPage};
 pub use hooks::{Hook, Verdict};
+#[allow(unused_imports)]
+pub use sleep::*;
 pub use stats::Stats;
 
 use crate::backend::device::Tenant;

@@ -1,0 +1,1 @@
+//! Giving physical memory back to the driver for a while.
