@@ -9,6 +9,7 @@ use std::io::Write;
 pub enum Choice {
     Auto,
     Cuda(u32),
+    OpenCl(u32),
     Host,
     Sim,
 }
@@ -22,9 +23,14 @@ impl std::str::FromStr for Choice {
             "cuda" => Some(Self::Cuda(0)),
             "host" => Some(Self::Host),
             "sim" => Some(Self::Sim),
-            other => other.strip_prefix("cuda:").and_then(|number| number.parse().ok()).map(Self::Cuda),
+            "opencl" => Some(Self::OpenCl(0)),
+            other => match other.split_once(':') {
+                Some(("cuda", number)) => number.parse().ok().map(Self::Cuda),
+                Some(("opencl", number)) => number.parse().ok().map(Self::OpenCl),
+                _ => None,
+            },
         }
-        .ok_or("expected auto, cuda, cuda:N, host or sim")
+        .ok_or("expected auto, cuda, cuda:N, opencl, opencl:N, host or sim")
     }
 }
 
@@ -34,6 +40,7 @@ impl Choice {
         Ok(match self {
             Self::Auto => (Device::auto(), None),
             Self::Cuda(ordinal) => (Device::cuda(ordinal)?, None),
+            Self::OpenCl(ordinal) => (Device::opencl(ordinal)?, None),
             Self::Host => (Device::host(), None),
             Self::Sim => {
                 let mut config = SimConfig::default();
@@ -46,16 +53,17 @@ impl Choice {
 }
 
 pub fn list(out: &mut impl Write) -> Result<(), Failure> {
-    let gpus = Device::cuda_count();
+    let counts = [Device::cuda_count(), Device::opencl_count()];
+    let [cuda, opencl] = counts.clone().map(|count| 0..count.unwrap_or(0));
     writeln!(out, "{:<8} {:>11}  {:<7} model", "device", "memory", "mode")?;
-    for choice in (0..gpus.clone().unwrap_or(0)).map(Choice::Cuda).chain([Choice::Host, Choice::Sim]) {
+    for choice in cuda.map(Choice::Cuda).chain(opencl.map(Choice::OpenCl)).chain([Choice::Host, Choice::Sim]) {
         let (device, sim) = choice.open()?;
         let info = device.info();
         let memory = if sim.is_some() { "unlimited".into() } else { Bytes(info.total_memory).to_string() };
         let mode = if info.page_size.is_some() { "pages" } else { "chunks" };
         writeln!(out, "{:<8} {memory:>11}  {mode:<7} {}", info.name, info.model)?;
     }
-    if let Err(reason) = gpus {
+    for reason in counts.into_iter().filter_map(Result::err) {
         writeln!(out, "\n{reason}")?;
     }
     Ok(())

@@ -14,6 +14,8 @@ use std::sync::{Arc, Mutex, Weak};
 pub enum DeviceKind {
     /// An NVIDIA GPU.
     Cuda,
+    /// An OpenCL device.
+    OpenCl,
     /// Plain host memory, with a worker thread for each stream.
     Host,
     /// The simulator.
@@ -40,7 +42,7 @@ pub struct DeviceInfo {
     pub alignment: u64,
     /// The smallest page, on a device that can map pages.
     pub page_size: Option<u64>,
-    /// Whether addresses mean anything to kernels. If not, use [`Block::region`](crate::Block::region).
+    /// Whether addresses mean anything to kernels. OpenCL's do not: its kernels take a `cl_mem`.
     pub has_addresses: bool,
 }
 
@@ -72,7 +74,7 @@ pub(crate) trait Tenant: Send + Sync {
 type Leftover = Box<dyn FnMut(&Device) -> Result<()> + Send>;
 
 pub(super) struct Shared {
-    backend: Arc<dyn Backend>,
+    pub backend: Arc<dyn Backend>,
     pub id: u64,
     generation: u32,
     shut_down: AtomicBool,

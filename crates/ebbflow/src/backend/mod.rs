@@ -99,6 +99,10 @@ pub(crate) enum Work {
 pub(crate) trait Backend: Send + Sync {
     fn info(&self) -> &DeviceInfo;
     fn free_memory(&self) -> Result<u64>;
+    #[cfg(feature = "opencl")]
+    fn opencl(&self) -> Option<&opencl::OpenCl> {
+        None
+    }
 
     fn alloc_chunk(&self, len: u64) -> Result<u64>;
     /// May wait for the whole device. No work may be using the chunk.
@@ -107,6 +111,11 @@ pub(crate) trait Backend: Send + Sync {
     fn share_chunks(&self, peer: u32) -> Result<()>;
     fn paging(&self) -> Option<&dyn Paging>;
 
+    /// Page-locked host memory, from a driver that can only lock its own. [`Backend::unpin`] frees it. Blocks for as
+    /// long as that takes.
+    fn alloc_pinned(&self, _len: u64) -> Result<Option<u64>> {
+        Ok(None)
+    }
     /// Page-locks host memory for every device. Blocks for as long as that takes.
     ///
     /// # Safety

@@ -14,14 +14,24 @@ const SHARE: u64 = 16 * MIB;
 const MOST_THREADS: usize = 16;
 
 /// Whole pages of host memory. Its owner unpins it before dropping it.
-pub(super) struct Mapping(system::Allocation);
+pub(super) struct Mapping {
+    address: u64,
+    /// `None` if the memory is the driver's, and so goes when it is unpinned.
+    _pages: Option<system::Allocation>,
+}
 
 impl Mapping {
     /// `len` bytes in one registration, since a copy cannot span two. Blocks while it pins them.
     pub fn pinned(device: &Device, len: u64) -> Result<Self> {
         let refused = || DriverErrorKind::Exhausted.error("mapping host memory", 0, "out of memory");
         let whole = len.checked_next_multiple_of(SMALL_PAGE).ok_or_else(refused)?;
-        let mapping = Self(system::Allocation::new(whole).ok_or_else(refused)?);
+        if device.info().kind == DeviceKind::OpenCl
+            && let Some(address) = device.call(|backend| backend.alloc_pinned(len))?
+        {
+            return Ok(Self { address, _pages: None });
+        }
+        let pages = system::Allocation::new(whole).ok_or_else(refused)?;
+        let mapping = Self { address: pages.address(), _pages: Some(pages) };
         // Only a GPU really locks pages, so elsewhere they can stay untouched.
         if device.info().kind == DeviceKind::Cuda {
             if let Some(node) = device.call(|backend| Ok(backend.host_node()))? {
@@ -35,7 +45,7 @@ impl Mapping {
     }
 
     pub fn address(&self) -> u64 {
-        self.0.address()
+        self.address
     }
 
     fn touch(&self, len: u64) {

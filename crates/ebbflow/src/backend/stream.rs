@@ -41,6 +41,8 @@ enum Life {
     Kept(#[expect(dead_code, reason = "only held")] Box<dyn Any + Send + Sync>),
     /// Valid only during the calls that it is passed to.
     Borrowed,
+    /// Adopted, but not accepted by the device. It acts as borrowed, so that each use asks again and says why.
+    Refused(#[expect(dead_code, reason = "only held")] Box<dyn Any + Send + Sync>),
 }
 
 struct Inner {
@@ -81,12 +83,19 @@ impl Stream {
     /// stream once and clone the result: two adoptions count as two streams. Does not block.
     ///
     /// CUDA's per-thread handle names a different stream on each thread, so it is [borrowed](Stream::borrow).
+    /// Every use of an out-of-order OpenCL queue fails.
     ///
     /// # Safety
     /// `raw` must be a stream of `device`'s context, and stay valid until `owner` is dropped.
     pub unsafe fn adopt(device: &Device, raw: usize, owner: impl Any + Send + Sync) -> Self {
-        Self::special(device, raw)
-            .unwrap_or_else(|| Self::new(device, raw, StreamKey::kept(unique_id()), Life::Kept(Box::new(owner))))
+        if let Some(stream) = Self::special(device, raw) {
+            return stream;
+        }
+        // OpenCL can fence only the queues that it has been shown.
+        if device.info().kind == DeviceKind::OpenCl && device.call(|backend| backend.stream_id(raw)).is_err() {
+            return Self::new(device, raw, StreamKey::UNKNOWN, Life::Refused(Box::new(owner)));
+        }
+        Self::new(device, raw, StreamKey::kept(unique_id()), Life::Kept(Box::new(owner)))
     }
 
     /// Wraps a handle that may be destroyed or reused between calls. The pool asks the driver about it at
@@ -110,7 +119,7 @@ impl Stream {
         }
     }
 
-    /// The driver's handle, such as a `CUstream`.
+    /// The driver's handle, such as a `CUstream` or `cl_command_queue`. It is 0 for the default stream.
     pub fn raw(&self) -> usize {
         self.0.raw
     }
@@ -151,7 +160,7 @@ impl Stream {
     }
 
     pub(crate) fn is_borrowed(&self) -> bool {
-        matches!(self.0.life, Life::Borrowed)
+        matches!(self.0.life, Life::Borrowed | Life::Refused(_))
     }
 
     /// The key of a stream that is kept alive. A borrowed stream's matches nothing.

@@ -96,8 +96,8 @@ impl Stream {
         self.device().call(|backend| unsafe { backend.fill_many(ranges, byte, self.raw()) })
     }
 
-    /// Queues each `(to, from, len)` as [`Stream::upload`] would, but in no certain order. Short ones from a
-    /// [`HostPool`](crate::HostPool) that this device pinned share launches. A failure may leave some queued.
+    /// Queues each `(to, from, len)` as [`Stream::upload`] would, but in no certain order. On CUDA, short ones
+    /// from a [`HostPool`](crate::HostPool) that it pinned share launches. A failure may leave some queued.
     ///
     /// # Safety
     /// As for [`Stream::upload`], and no destination may overlap any other range.
@@ -106,8 +106,8 @@ impl Stream {
         unsafe { self.enqueue_many(copies.iter().map(upload)) }
     }
 
-    /// Queues each `(to, from, len)` as [`Stream::copy`] would, but in no certain order. Short ones share
-    /// launches. A failure may leave some queued.
+    /// Queues each `(to, from, len)` as [`Stream::copy`] would, but in no certain order. On CUDA, short ones
+    /// share launches. A failure may leave some queued.
     ///
     /// # Safety
     /// As for [`Stream::upload_many`].

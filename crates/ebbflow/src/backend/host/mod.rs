@@ -1,7 +1,7 @@
 //! The host as a device: real memory, and a worker thread for each stream.
 
 pub(super) mod memory;
-mod queue;
+pub(super) mod queue;
 
 use super::pinned::Mapping;
 use super::{Backend, CaptureState, HostJob, Paging, RawEvent, RawStream, Work, lock, pattern};

@@ -16,14 +16,14 @@ struct Progress {
 }
 
 #[derive(Default)]
-pub(super) struct Queue {
+pub(in crate::backend) struct Queue {
     progress: Mutex<Progress>,
     changed: Condvar,
 }
 
 /// The end of the jobs that a queue had at some moment.
 #[derive(Clone)]
-pub(super) struct Mark {
+pub(in crate::backend) struct Mark {
     queue: Arc<Queue>,
     jobs: u64,
 }

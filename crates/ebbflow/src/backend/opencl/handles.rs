@@ -1,0 +1,154 @@
+//! The driver's handles, for the caller's own kernels.
+
+use super::OpenCl;
+use super::api::{self, Object, failed};
+use super::chunks::window;
+use crate::{Block, Buffer, Device, DeviceGuard, Error, Result, Stream, Workspace};
+use bytemuck::Pod;
+use opencl3::command_queue::{release_command_queue, retain_command_queue};
+use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+/// A `cl_mem` for some of a pool's memory. It is a sub-buffer, so it can have no sub-buffers of its own.
+///
+/// Keep it until the commands that use it are *queued*: `clSetKernelArg` does not retain it. They may run later.
+/// Nothing about it blocks.
+///
+/// ```compile_fail,E0505
+/// # fn f(block: ebbflow::Block) -> ebbflow::Result<()> {
+/// let mem = block.cl_mem()?;
+/// drop(block);
+/// mem.raw();
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+pub struct ClMem<'a> {
+    buffer: Option<Arc<Object>>,
+    memory: PhantomData<&'a ()>,
+}
+
+impl ClMem<'_> {
+    /// The `cl_mem`, which the caller must not release. It is null for no bytes, which a kernel accepts.
+    pub fn raw(&self) -> *mut c_void {
+        self.buffer.as_ref().map_or(null_mut(), |buffer| buffer.raw())
+    }
+
+    /// The `cl_mem` with a reference of the caller's own, to give to a wrapper that releases it. That reference does
+    /// not keep the memory from being reused. Until it is released, the driver cannot free the chunk around it.
+    pub fn into_raw(self) -> Result<*mut c_void> {
+        let Some(buffer) = &self.buffer else { return Ok(null_mut()) };
+        api::check_running()?;
+        // SAFETY: the buffer is alive.
+        unsafe { opencl3::memory::retain_mem_object(buffer.raw()) }.map_err(failed("clRetainMemObject"))?;
+        Ok(buffer.raw())
+    }
+
+    fn around(owner: Option<&OpenCl>, address: u64, len: u64) -> Result<(Self, u64)> {
+        if len == 0 {
+            return Ok((Self { buffer: None, memory: PhantomData }, 0));
+        }
+        api::check_running()?;
+        let window = window(owner, address, len)?;
+        Ok((Self { buffer: Some(window.buffer), memory: PhantomData }, window.offset as u64))
+    }
+
+    fn exactly(address: u64, len: u64) -> Result<Self> {
+        match Self::around(None, address, len)? {
+            (mem, 0) => Ok(mem),
+            (_, offset) => Err(Error::InvalidArgument(format!(
+                "the values start {offset} bytes past where a cl_mem can; take it with its offset"
+            ))),
+        }
+    }
+}
+
+/// The handles of an OpenCL device. On any other device these fail.
+impl Device {
+    fn as_opencl(&self) -> Result<&OpenCl> {
+        self.check_process()?;
+        let other = || Error::Unsupported(format!("{} is not an OpenCL device", self.info().name));
+        self.shared.backend.opencl().ok_or_else(other)
+    }
+
+    /// The `cl_context`, which lasts as long as the device. Blocks only to make it.
+    pub fn cl_context(&self) -> Result<*mut c_void> {
+        Ok(self.as_opencl()?.session()?.context.raw())
+    }
+
+    /// The `cl_device_id`. Does not block.
+    pub fn cl_device_id(&self) -> Result<*mut c_void> {
+        Ok(api::raw(self.as_opencl()?.id))
+    }
+
+    /// Like [`DeviceGuard::cl_mem_with_offset`], for `len` bytes at an address in one of this device's blocks. The
+    /// result must be used only while that block is allocated. Does not block.
+    pub fn cl_mem_at(&self, address: u64, len: u64) -> Result<(ClMem<'static>, u64)> {
+        ClMem::around(Some(self.as_opencl()?), address, len)
+    }
+}
+
+impl Stream {
+    /// Like [`Stream::adopt`], for a `cl_command_queue`, which it retains. It refuses a queue that is out of order, or
+    /// of another context or device. Does not block.
+    ///
+    /// # Safety
+    /// `queue` must be valid or null.
+    pub unsafe fn from_cl_queue(device: &Device, queue: *mut c_void) -> Result<Self> {
+        if queue.is_null() {
+            return Err(Error::InvalidArgument("the OpenCL queue is null".into()));
+        }
+        device.as_opencl()?.queue(queue.expose_provenance())?;
+        // SAFETY: the queue has just been found to be this device's, and the new reference keeps it alive.
+        unsafe {
+            let owner = Object::share(queue, retain_command_queue, release_command_queue)?;
+            Ok(Self::adopt(device, owner.handle(), owner))
+        }
+    }
+
+    /// The `cl_command_queue`, which lasts as long as the stream. Unlike [`Stream::raw`], it is a real handle for the
+    /// default stream too. Blocks only to make the context.
+    pub fn cl_queue(&self) -> Result<*mut c_void> {
+        Ok(self.device().as_opencl()?.queue(self.raw())?.raw())
+    }
+}
+
+impl Block {
+    /// The block as a `cl_mem` of just its length, on an OpenCL device. Does not block.
+    pub fn cl_mem(&self) -> Result<ClMem<'_>> {
+        ClMem::exactly(self.address(), self.len())
+    }
+}
+
+impl<T: Pod> Buffer<T> {
+    /// The values as a `cl_mem`, on an OpenCL device, for commands on [`Buffer::stream`]. Does not block.
+    pub fn cl_mem(&self) -> Result<ClMem<'_>> {
+        ClMem::exactly(self.address(), bytes::<T>(self.len()))
+    }
+}
+
+impl Workspace {
+    /// The memory as a `cl_mem`, on an OpenCL device, for commands on [`Workspace::stream`]. Does not block.
+    pub fn cl_mem(&self) -> Result<ClMem<'_>> {
+        ClMem::exactly(self.address(), self.len())
+    }
+}
+
+impl<T: Pod> DeviceGuard<'_, T> {
+    /// The values as a `cl_mem`, on an OpenCL device. It fails if the guard's range does not start at a multiple of
+    /// the device's [alignment](crate::DeviceInfo::alignment). Does not block.
+    pub fn cl_mem(&self) -> Result<ClMem<'_>> {
+        ClMem::exactly(self.address(), bytes::<T>(self.len()))
+    }
+
+    /// A `cl_mem` for any range, and the *byte* at which the values start in it. The bytes before them are not the
+    /// guard's, and must be left alone. Does not block.
+    pub fn cl_mem_with_offset(&self) -> Result<(ClMem<'_>, u64)> {
+        ClMem::around(None, self.address(), bytes::<T>(self.len()))
+    }
+}
+
+fn bytes<T>(len: usize) -> u64 {
+    (len * size_of::<T>()) as u64
+}
