@@ -139,7 +139,7 @@ fn a_bad_log_exits_with_2_and_gives_file_line_and_cause() {
     let cases = [
         (String::new(), "line 1:", "not an RMM log"),
         (LOG.replace("Size", "Bytes"), "line 1:", "no size column"),
-        (LOG.replace("3000000", "3E+06"), "line 5:", "\"3E+06\""),
+        (LOG.replace("3000000", "2.5"), "line 5:", "\"2.5\""),
         (LOG.replace("free,0x2000", "release,0x2000"), "line 6:", "\"release\""),
         (LOG.replace("allocate,0x2000", "allocate,here"), "line 3:", "hexadecimal"),
         (LOG.replace("allocate,0x2000", "allocate,0x1000"), "line 3:", "allocated again"),

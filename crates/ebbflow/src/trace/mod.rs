@@ -1,20 +1,25 @@
 //! Allocation histories: reading them, and replaying them on a pool.
 
+mod builder;
+mod cells;
+mod context;
+mod input;
+mod notes;
+mod origins;
 mod replay;
 mod rmm;
+mod snapshot;
 mod verify;
+#[cfg_attr(not(test), expect(dead_code, reason = "no pool records yet"))]
+pub(crate) mod writer;
 
+pub use context::{Account, Context, Refusal, Segment, Source};
+pub use origins::{Frame, Origin};
 pub use replay::{Pass, Replay, ReplayError};
 
-use std::collections::HashMap;
+use input::{Format, Input};
 use std::fmt;
-use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
-
-const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
-/// Each stream of a trace becomes a real one, and on the host a thread.
-const MOST_STREAMS: usize = 1 << 16;
 
 /// One request. A `slot` names a block from its allocation to its free, and is then used again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +32,8 @@ pub enum Event {
         slot: u32,
         /// Less than [`Trace::streams`].
         stream: u32,
+        /// For [`Trace::origin`]. Zero if nothing is known.
+        origin: u32,
         /// Not zero.
         bytes: u64,
     },
@@ -63,6 +70,16 @@ impl fmt::Display for ReadError {
 /// A reader's complaint: the line if there is one, and the cause.
 type Complaint = (Option<u64>, String);
 
+/// How to read a trace.
+#[derive(Clone, Copy, Default)]
+#[non_exhaustive]
+pub struct ReadOptions<'a> {
+    /// Which of a snapshot's GPUs. `None` takes one that ran out of memory, or else the busiest.
+    pub gpu: Option<u32>,
+    /// Called now and then with the share of the file that has been read, from 0 to 1.
+    pub progress: Option<&'a dyn Fn(f64)>,
+}
+
 /// A program's allocations and frees, in order.
 #[derive(Clone, Debug, Default)]
 pub struct Trace {
@@ -70,13 +87,25 @@ pub struct Trace {
     slots: usize,
     streams: usize,
     notes: Vec<String>,
+    origins: origins::Origins,
+    context: Context,
 }
 
 impl Trace {
-    /// Reads an RMM log, plain or gzipped. Blocks on the file.
+    /// Reads an RMM log or a PyTorch memory snapshot, plain or gzipped. Blocks on the file.
     pub fn read(path: impl AsRef<Path>) -> Result<Self, ReadError> {
+        Self::read_with(path, ReadOptions::default())
+    }
+
+    /// Like [`Trace::read`], with options.
+    pub fn read_with(path: impl AsRef<Path>, options: ReadOptions<'_>) -> Result<Self, ReadError> {
         let path = path.as_ref();
-        let trace = open(path).map_err(|error| (None, error.to_string())).and_then(rmm::read);
+        let read = |Input { format, bytes }| match format {
+            Format::Pickle => snapshot::read(bytes, options.gpu).map_err(|cause| (None, cause)),
+            Format::Text if options.gpu.is_some() => Err((None, "a log has no GPUs to choose from".into())),
+            Format::Text => rmm::read(bytes, notes::Notes::beside(path)),
+        };
+        let trace = input::open(path, options.progress).map_err(|error| (None, error.to_string())).and_then(read);
         trace.map_err(|(line, cause)| ReadError { path: path.into(), line, cause })
     }
 
@@ -99,75 +128,14 @@ impl Trace {
     pub fn notes(&self) -> &[String] {
         &self.notes
     }
-}
 
-fn open(path: &Path) -> std::io::Result<Box<dyn Read>> {
-    let mut file = BufReader::new(File::open(path)?);
-    let gzipped = file.fill_buf()?.starts_with(&GZIP_MAGIC);
-    Ok(if gzipped { Box::new(flate2::bufread::MultiGzDecoder::new(file)) } else { Box::new(file) })
-}
-
-/// Turns a log's pointers and stream handles into slots and stream numbers.
-#[derive(Default)]
-struct Builder {
-    trace: Trace,
-    /// The slot and size of each live pointer.
-    live: HashMap<u64, (u32, u64)>,
-    spare_slots: Vec<u32>,
-    streams: HashMap<u64, u32>,
-    unknown_frees: u64,
-    failures: u64,
-}
-
-impl Builder {
-    fn stream(&mut self, handle: u64) -> Result<u32, String> {
-        let next = self.streams.len();
-        if next == MOST_STREAMS && !self.streams.contains_key(&handle) {
-            return Err(format!("more than {MOST_STREAMS} streams"));
-        }
-        Ok(*self.streams.entry(handle).or_insert(next as u32))
+    /// The tag and call site that an event's or a refusal's `origin` stands for.
+    pub fn origin(&self, origin: u32) -> Origin<'_> {
+        self.origins.get(origin)
     }
 
-    fn alloc(&mut self, pointer: u64, bytes: u64, stream: u64) -> Result<(), String> {
-        if bytes == 0 {
-            return Ok(());
-        }
-        let stream = self.stream(stream)?;
-        let slot = self.spare_slots.pop().unwrap_or(self.live.len() as u32);
-        if self.live.insert(pointer, (slot, bytes)).is_some() {
-            return Err(format!("{pointer:#x} is allocated again before it is freed"));
-        }
-        self.trace.slots = self.trace.slots.max(self.live.len());
-        self.trace.events.push(Event::Alloc { slot, stream, bytes });
-        Ok(())
-    }
-
-    fn free(&mut self, pointer: u64, bytes: u64, stream: u64) -> Result<(), String> {
-        if bytes == 0 && pointer == 0 {
-            return Ok(());
-        }
-        match self.live.remove(&pointer) {
-            Some((slot, allocated)) if allocated == bytes => {
-                let stream = self.stream(stream)?;
-                self.spare_slots.push(slot);
-                self.trace.events.push(Event::Free { slot, stream });
-            }
-            Some((_, allocated)) => {
-                return Err(format!("{pointer:#x} is freed with size {bytes} but was allocated with {allocated}"));
-            }
-            None => self.unknown_frees += 1,
-        }
-        Ok(())
-    }
-
-    fn finish(mut self) -> Trace {
-        self.trace.streams = self.streams.len();
-        if self.failures > 0 {
-            self.trace.notes.push(format!("requests that failed in the recording are skipped: {}", self.failures));
-        }
-        if self.unknown_frees > 0 {
-            self.trace.notes.push(format!("frees with no allocation before them are skipped: {}", self.unknown_frees));
-        }
-        self.trace
+    /// What else the file says about the run.
+    pub fn context(&self) -> &Context {
+        &self.context
     }
 }

@@ -59,11 +59,18 @@ impl<'a> Replay<'a> {
 
     /// Runs the trace once, and frees what is still live. With checks, it blocks the host until they are done.
     pub fn pass(&mut self) -> Result<Pass, ReplayError> {
+        self.pass_watched(|_, _| {})
+    }
+
+    /// Like [`Replay::pass`], and calls `watch` at the start and after each event, with how many events are done
+    /// and the streams.
+    pub fn pass_watched(&mut self, mut watch: impl FnMut(usize, &[Stream])) -> Result<Pass, ReplayError> {
         let mut slots: Vec<Option<Live>> = std::iter::repeat_with(|| None).take(self.trace.slots()).collect();
         let (before, start, mut number) = (self.pool.stats(), Instant::now(), 0u32);
-        for event in self.trace.events() {
+        watch(0, &self.streams);
+        for (index, event) in self.trace.events().iter().enumerate() {
             match *event {
-                Event::Alloc { slot, stream, bytes } => {
+                Event::Alloc { slot, stream, bytes, .. } => {
                     let on = &self.streams[stream as usize];
                     let block = self.pool.alloc(bytes, on)?;
                     number = number.wrapping_add(1);
@@ -76,6 +83,7 @@ impl<'a> Replay<'a> {
                     slots[slot as usize].take().map_or(Ok(()), |live| self.free(live, stream))?;
                 }
             }
+            watch(index + 1, &self.streams);
         }
         let (elapsed, after) = (start.elapsed(), self.pool.stats());
         for live in slots.into_iter().flatten() {

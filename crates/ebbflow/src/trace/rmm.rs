@@ -1,85 +1,87 @@
 //! RMM's log: `Thread,Time,Action,Pointer,Size,Stream`, as RMM writes it or a spreadsheet saves it.
 
-use super::{Builder, Complaint, Trace};
-use std::io::{BufRead, BufReader, Cursor, Read};
+use super::builder::Builder;
+use super::cells::{self, Sizes};
+use super::input::Lines;
+use super::notes::Notes;
+use super::origins::clip;
+use super::{Complaint, Trace};
+use std::borrow::Cow;
+use std::io::{BufRead, Cursor, SeekFrom};
 
 const COLUMNS: [&str; 4] = ["action", "pointer", "size", "stream"];
 const DELIMITERS: [u8; 4] = *b",;\t|";
 /// How far down the header is looked for.
 const MOST_TITLE_LINES: u64 = 50;
-const LONGEST_LINE: u64 = 1 << 20;
+const NO_HEADER: &str = "not an RMM log, which has the header Thread,Time,Action,Pointer,Size,Stream, \
+                         nor a PyTorch snapshot, which is a pickle of protocol 2 to 5";
 
-struct Header {
+/// One line's fields.
+struct Fields {
     delimiter: u8,
+    record: csv::ByteRecord,
+    /// For lines with quotes. Making one takes far longer than reading a line.
+    parser: csv::Reader<Cursor<Vec<u8>>>,
+}
+
+impl Fields {
+    fn new(delimiter: u8) -> Self {
+        let mut parser = csv::ReaderBuilder::new();
+        parser.has_headers(false).flexible(true).delimiter(delimiter);
+        Self { delimiter, record: csv::ByteRecord::new(), parser: parser.from_reader(Cursor::default()) }
+    }
+
+    fn split(&mut self, line: &[u8]) {
+        self.record.clear();
+        if !line.contains(&b'"') {
+            return line.split(|&byte| byte == self.delimiter).for_each(|field| self.record.push_field(field));
+        }
+        // Reading from memory cannot fail. The first seek reads a header, so it comes before the line does.
+        let _ = self.parser.seek_raw(SeekFrom::Start(0), csv::Position::new());
+        line.clone_into(self.parser.get_mut().get_mut());
+        let _ = self.parser.read_byte_record(&mut self.record);
+    }
+
+    fn get(&self, position: usize) -> Cow<'_, str> {
+        let padding = |c: char| c.is_whitespace() || c == '\u{feff}' || c == '"';
+        let field = self.record.get(position).unwrap_or_default();
+        match std::str::from_utf8(field) {
+            Ok(text) => text.trim_matches(padding).into(),
+            Err(_) => String::from_utf8_lossy(field).trim_matches(padding).to_owned().into(),
+        }
+    }
+
+    fn find(&self, name: &str) -> Option<usize> {
+        (0..self.record.len()).find(|&position| self.get(position).eq_ignore_ascii_case(name))
+    }
+}
+
+struct Reader {
+    fields: Fields,
     /// Where each of [`COLUMNS`] is.
     positions: [usize; 4],
-    line: u64,
+    time_position: Option<usize>,
+    sizes: Sizes,
+    /// Requests so far.
+    rows: u64,
+    builder: Builder,
+    notes: Notes,
 }
 
-fn split(line: &[u8], delimiter: u8, fields: &mut csv::ByteRecord) {
-    fields.clear();
-    if !line.contains(&b'"') {
-        return line.split(|&byte| byte == delimiter).for_each(|field| fields.push_field(field));
-    }
-    let mut reader = csv::ReaderBuilder::new().has_headers(false).delimiter(delimiter).from_reader(Cursor::new(line));
-    // Reading from memory cannot fail.
-    let _ = reader.read_byte_record(fields);
-}
-
-fn text(field: &[u8]) -> &str {
-    std::str::from_utf8(field).unwrap_or("\u{fffd}").trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
-}
-
-/// Lines ended by LF, CRLF or CR, with a bound on their length.
-struct Lines<R> {
-    input: R,
-    line: Vec<u8>,
-    number: u64,
-    /// Whether the last line had its ending.
-    complete: bool,
-    after_return: bool,
-}
-
-impl<R: BufRead> Lines<R> {
-    fn advance(&mut self) -> Result<bool, Complaint> {
-        self.line.clear();
-        self.number += 1;
-        self.complete = false;
-        while !self.complete {
-            let bytes = self.input.fill_buf().map_err(|error| (Some(self.number), error.to_string()))?;
-            let Some(&first) = bytes.first() else { return Ok(!self.line.is_empty()) };
-            if std::mem::take(&mut self.after_return) && first == b'\n' {
-                self.input.consume(1);
-                continue;
-            }
-            let end = bytes.iter().position(|&byte| byte == b'\n' || byte == b'\r');
-            self.line.extend_from_slice(&bytes[..end.unwrap_or(bytes.len())]);
-            (self.complete, self.after_return) = (end.is_some(), end.is_some_and(|end| bytes[end] == b'\r'));
-            let used = end.map_or(bytes.len(), |end| end + 1);
-            self.input.consume(used);
-            if self.line.len() as u64 > LONGEST_LINE {
-                return Err((Some(self.number), format!("the line is longer than {LONGEST_LINE} bytes")));
-            }
-        }
-        Ok(true)
-    }
-}
-
-fn find_header(lines: &mut Lines<impl BufRead>) -> Result<Header, Complaint> {
-    let mut fields = csv::ByteRecord::new();
+/// Leaves `lines` at the header, and returns it with the position of each of [`COLUMNS`].
+fn find_header(lines: &mut Lines<impl BufRead>) -> Result<(Fields, [usize; 4]), Complaint> {
     let mut nearest = (0, 1, COLUMNS[0]);
     while lines.number < MOST_TITLE_LINES && lines.advance()? {
+        if lines.number == 1 && lines.line.starts_with(b"PK\x03\x04") {
+            let advice = "save a workbook as CSV, or a snapshot with torch.cuda.memory._dump_snapshot";
+            return Err((None, format!("a zip archive is not a trace: {advice}")));
+        }
         for delimiter in DELIMITERS {
-            split(&lines.line, delimiter, &mut fields);
-            let found = COLUMNS.map(|name| fields.iter().position(|field| text(field).eq_ignore_ascii_case(name)));
+            let mut fields = Fields::new(delimiter);
+            fields.split(&lines.line);
+            let found = COLUMNS.map(|name| fields.find(name));
             match found.iter().position(Option::is_none) {
-                None => {
-                    return Ok(Header {
-                        delimiter,
-                        positions: found.map(Option::unwrap_or_default),
-                        line: lines.number,
-                    });
-                }
+                None => return Ok((fields, found.map(Option::unwrap_or_default))),
                 Some(missing) if found.iter().flatten().count() > nearest.0 => {
                     nearest = (found.iter().flatten().count(), lines.number, COLUMNS[missing]);
                 }
@@ -88,58 +90,71 @@ fn find_header(lines: &mut Lines<impl BufRead>) -> Result<Header, Complaint> {
         }
     }
     Err(match nearest {
-        (0, ..) => (Some(1), "not an RMM log: expected the header Thread,Time,Action,Pointer,Size,Stream".into()),
+        (0, ..) => (Some(1), NO_HEADER.into()),
         (_, line, missing) => (Some(line), format!("the header has no {missing} column")),
     })
 }
 
-/// A pointer or stream handle. Both are hexadecimal, with or without `0x`.
-fn handle(column: &str, value: &str) -> Result<u64, String> {
-    if value.eq_ignore_ascii_case("(nil)") {
-        return Ok(0);
+impl Reader {
+    /// `is_whole` says that the line had its ending.
+    fn add_row(&mut self, is_whole: bool) -> Result<(), String> {
+        let (fields, builder) = (&self.fields, &mut self.builder);
+        let row = self.positions.map(|position| fields.get(position));
+        let is_blank = row[0].is_empty() && (0..fields.record.len()).all(|position| fields.get(position).is_empty());
+        if is_blank || row[0].eq_ignore_ascii_case(COLUMNS[0]) {
+            return Ok(());
+        }
+        let field = |index: usize| match &*row[index] {
+            "" => Err(format!("no {}", COLUMNS[index])),
+            value => Ok(value),
+        };
+        let action = field(0)?;
+        let [is_alloc, is_free, is_failure] =
+            ["allocate", "free", "allocate failure"].map(|name| action.eq_ignore_ascii_case(name));
+        if !(is_alloc || is_free || is_failure) {
+            return Err(format!("the action {:?} is not allocate, free or allocate failure", clip(action)));
+        }
+        let pointer = if is_failure { 0 } else { cells::handle("pointer", field(1)?)? };
+        let (bytes, stream) = (self.sizes.read(field(2)?)?, cells::handle("stream", field(3)?)?);
+        let known = &builder.trace.context.stream_handles;
+        let is_start_of = |&whole: &u64| stream != 0 && (1..16).any(|digits| whole >> (4 * digits) == stream);
+        if !is_whole && !known.contains(&stream) && known.iter().any(is_start_of) {
+            return Err("the stream is the start of another".into());
+        }
+        self.rows += 1;
+        let (origin, account) = self.notes.for_row(self.rows, pointer, bytes, builder);
+        builder.tick(|before| cells::time(&fields.get(self.time_position?), before));
+        match () {
+            () if is_alloc => builder.alloc(pointer, bytes, stream, origin),
+            () if is_free => builder.free(pointer, bytes, stream),
+            () => builder.refuse(bytes, stream, origin, || account),
+        }
     }
-    let digits = value.strip_prefix("0x").or(value.strip_prefix("0X")).unwrap_or(value);
-    u64::from_str_radix(digits, 16).map_err(|_| format!("the {column} {value:?} is not a hexadecimal number"))
 }
 
-fn add_row(builder: &mut Builder, row: [Option<&str>; 4]) -> Result<(), String> {
-    let field =
-        |index: usize| row[index].filter(|value| !value.is_empty()).ok_or_else(|| format!("no {}", COLUMNS[index]));
-    let action = field(0)?;
-    if action.eq_ignore_ascii_case("allocate failure") {
-        builder.failures += 1;
-        return Ok(());
+pub(super) fn read(input: impl BufRead, notes: Notes) -> Result<Trace, Complaint> {
+    let mut lines = Lines::new(input);
+    let (fields, positions) = find_header(&mut lines)?;
+    // Where commas part the fields, they are not the decimal mark.
+    let sizes = Sizes { grouper: (fields.delimiter == b',').then_some(','), rounded: false };
+    let time_position = fields.find("time");
+    let mut reader = Reader { fields, positions, time_position, sizes, rows: 0, builder: Builder::default(), notes };
+    if lines.number > 1 {
+        reader.builder.note(format!("the header is on line {}; what is above it is skipped", lines.number));
     }
-    let add = match () {
-        () if action.eq_ignore_ascii_case("allocate") => Builder::alloc,
-        () if action.eq_ignore_ascii_case("free") => Builder::free,
-        () => return Err(format!("the action {action:?} is not allocate, free or allocate failure")),
-    };
-    let size = field(2)?;
-    let bytes = size.parse().map_err(|_| format!("the size {size:?} is not a number of bytes in plain digits"))?;
-    add(builder, handle("pointer", field(1)?)?, bytes, handle("stream", field(3)?)?)
-}
-
-pub(super) fn read(input: impl Read) -> Result<Trace, Complaint> {
-    let mut lines =
-        Lines { input: BufReader::new(input), line: Vec::new(), number: 0, complete: true, after_return: false };
-    let header = find_header(&mut lines)?;
-    let (mut builder, mut fields) = (Builder::default(), csv::ByteRecord::new());
-    if header.line > 1 {
-        builder.trace.notes.push(format!("the header is on line {}; what is above it is skipped", header.line));
-    }
+    let mut first_rounded = None;
     while lines.advance()? {
-        split(&lines.line, header.delimiter, &mut fields);
-        let row = header.positions.map(|position| fields.get(position).map(text));
-        let repeats_header = row[0].is_some_and(|action| action.eq_ignore_ascii_case(COLUMNS[0]));
-        if repeats_header || fields.iter().all(|field| text(field).is_empty()) {
-            continue;
+        reader.fields.split(&lines.line);
+        match reader.add_row(lines.complete) {
+            Ok(()) => {}
+            Err(cause) if lines.complete => return Err((Some(lines.number), cause)),
+            Err(cause) => reader.builder.note(format!("line {} is cut off and is skipped: {cause}", lines.number)),
         }
-        if !lines.complete && row.iter().any(|field| field.is_none_or(str::is_empty)) {
-            builder.trace.notes.push(format!("line {} is cut off and is skipped", lines.number));
-            break;
-        }
-        add_row(&mut builder, row).map_err(|cause| (Some(lines.number), cause))?;
+        first_rounded = first_rounded.or(reader.sizes.rounded.then_some(lines.number));
     }
-    Ok(builder.finish())
+    if let Some(line) = first_rounded {
+        reader.builder.note(format!("sizes with an exponent, first on line {line}, may have lost their last digits"));
+    }
+    reader.notes.finish(&mut reader.builder);
+    Ok(reader.builder.finish())
 }
