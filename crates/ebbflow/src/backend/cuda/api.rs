@@ -133,6 +133,7 @@ functions! {
     cuMemcpyHtoDAsync_v2(u64, *const u8, usize, Handle);
     cuMemcpyDtoHAsync_v2(*mut u8, u64, usize, Handle);
     cuModuleLoadData(*mut Handle, *const c_char);
+    cuModuleUnload(Handle);
     cuModuleGetFunction(*mut Handle, Handle, *const c_char);
     cuLaunchKernel(Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void, *mut *mut c_void);
 }

@@ -23,10 +23,11 @@ fn load(slot: &Mutex<Option<Handle>>, context: &Entered, source: &str, name: &CS
         return Ok(function);
     }
     let (mut module, mut function) = (0, 0);
-    // SAFETY: both strings end in a zero byte, and each call writes one handle.
+    // SAFETY: both strings end in a zero byte, and each call writes one handle. Nothing else knows of the module.
     unsafe {
         driver!(context.api, cuModuleLoadData(&mut module, source.as_ptr().cast()))?;
-        driver!(context.api, cuModuleGetFunction(&mut function, module, name.as_ptr()))?;
+        driver!(context.api, cuModuleGetFunction(&mut function, module, name.as_ptr()))
+            .inspect_err(|_| drop(driver!(context.api, cuModuleUnload(module))))?;
     }
     Ok(*loaded.insert(function))
 }

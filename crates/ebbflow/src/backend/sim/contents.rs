@@ -52,8 +52,24 @@ pub(super) fn holds(image: &Image, expected: &Content) -> bool {
     image.iter().all(|(range, found)| found == expected || range.clone().all(|at| found.byte(at) == expected.byte(at)))
 }
 
-pub(super) fn bytes_of(image: &Image) -> impl Iterator<Item = u8> {
-    image.iter().flat_map(|(range, content)| range.clone().map(|at| content.byte(at)))
+/// Writes out the bytes of an image.
+///
+/// # Safety
+/// `to` must be valid for writing as many bytes as the image has.
+pub(super) unsafe fn copy_out(image: &Image, to: *mut u8) {
+    for (range, content) in image {
+        let (start, len) = (range.start as usize, (range.end - range.start) as usize);
+        // SAFETY: the range is within the image.
+        unsafe {
+            match content {
+                Content::Fill(byte) => to.add(start).write_bytes(*byte, len),
+                Content::Bytes { data, origin } => {
+                    to.add(start).copy_from(data[range.start.wrapping_sub(*origin) as usize..][..len].as_ptr(), len);
+                }
+                _ => range.clone().for_each(|at| to.add(at as usize).write(content.byte(at))),
+            }
+        }
+    }
 }
 
 #[derive(Default)]

@@ -265,7 +265,8 @@ impl Backend for Driver {
     unsafe fn download(&self, to: &mut [u8], from: u64, stream: RawStream) -> Result<()> {
         let ticket = self.transfer(|ticket| Op::Read { address: from, len: to.len() as u64, ticket }, stream)?;
         let image = lock(&self.machine).downloads.remove(&ticket).unwrap_or_default();
-        to.iter_mut().zip(contents::bytes_of(&image)).for_each(|(slot, byte)| *slot = byte);
+        // SAFETY: the image is of a read as long as the slice.
+        unsafe { contents::copy_out(&image, to.as_mut_ptr()) };
         Ok(())
     }
 }

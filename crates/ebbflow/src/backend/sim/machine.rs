@@ -210,12 +210,8 @@ impl Machine {
                     let data = unsafe { std::slice::from_raw_parts(pointer(from.start), len as usize) }.into();
                     contents.write(&pieces, &vec![(0..len, Content::Bytes { data, origin: 0 })]);
                 }
-                Step::Download(pieces, to) => {
-                    for (address, byte) in (to..).zip(contents::bytes_of(&contents.read(&pieces))) {
-                        // SAFETY: whoever queued the download keeps the range valid and unused until it has run.
-                        unsafe { pointer(address).write(byte) };
-                    }
-                }
+                // SAFETY: whoever queued the download keeps the range valid and unused until it has run.
+                Step::Download(pieces, to) => unsafe { contents::copy_out(&contents.read(&pieces), pointer(to)) },
                 Step::Check { pieces, expected, .. } if contents::holds(&contents.read(&pieces), &expected) => {}
                 Step::Check { verdict: Some((word, seed)), .. } => {
                     contents.write(&word, &vec![(0..8, Content::Bytes { data: seed.to_le_bytes().into(), origin: 0 })]);

@@ -7,6 +7,8 @@
 
 mod contents;
 mod driver;
+#[doc(hidden)]
+pub mod engine;
 mod machine;
 mod memory;
 mod order;

@@ -1,0 +1,5 @@
+//! Tests that only the stand-in driver can run. They share its state, so they run one at a time.
+
+mod driver;
+mod failures;
+mod rules;
