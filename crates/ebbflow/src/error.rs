@@ -165,6 +165,14 @@ pub struct OutOfMemory {
     pub device_total: u64,
 }
 
+impl OutOfMemory {
+    /// The most that the pool could have held.
+    pub(crate) fn ceiling(&self) -> u64 {
+        let room = self.device_free.map(|free| free.saturating_sub(self.headroom));
+        room.map_or(self.device_total, |room| self.held.saturating_add(room)).min(self.limit.unwrap_or(u64::MAX))
+    }
+}
+
 impl fmt::Display for OutOfMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let cause = match self.cause {

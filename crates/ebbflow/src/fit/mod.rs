@@ -18,7 +18,7 @@ use bins::{Bins, bin_of};
 use nodes::{BLANK, Editor, IN_USE, NIL, Node};
 
 /// A node. The id of a node in use stays valid until it is given back, fused or removed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct NodeId(u32);
 
 impl NodeId {

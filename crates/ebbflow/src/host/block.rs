@@ -1,7 +1,7 @@
 //! An allocation of host memory, and the transfers that keep it from being reused.
 
 use super::Shared;
-use crate::{Block, Fence, Result};
+use crate::{Block, Fence, Pool, Result};
 use std::fmt;
 use std::sync::Arc;
 
@@ -59,6 +59,15 @@ impl HostBlock {
             self.prune_at = FEW_FENCES.max(2 * self.fences.len());
         }
         self.fences.push(fence);
+    }
+
+    /// The pool beneath the host pool that it came from.
+    pub(crate) fn source(&self) -> &Pool {
+        &self.pool.pool
+    }
+
+    pub(crate) fn inner(&mut self) -> Option<&mut Block> {
+        self.block.as_mut()
     }
 
     pub(super) fn fences(&self) -> &[Fence] {

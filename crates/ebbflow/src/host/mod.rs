@@ -132,9 +132,13 @@ impl HostPool {
     /// Gives all wholly free chunks back to the system, and returns how many bytes that was. Blocks the host until
     /// the transfers on dropped blocks are done.
     pub fn trim(&self) -> Result<u64> {
+        Ok(self.settled()?.trim()? + self.fallback.as_ref().map_or(Ok(0), |fallback| fallback.trim())?)
+    }
+
+    /// The pool beneath, once the transfers on dropped blocks are done.
+    pub(crate) fn settled(&self) -> Result<&Pool> {
         self.shared.pool.device().check_process()?;
-        self.shared.waiting.wait_for_all()?;
-        Ok(self.shared.pool.trim()? + self.fallback.as_ref().map_or(Ok(0), |fallback| fallback.trim())?)
+        self.shared.waiting.wait_for_all().map(|()| &self.shared.pool)
     }
 
     /// Changes the limit, as [`Pool::set_limit`] does. If the pool holds more, it blocks as [`HostPool::trim`] does.

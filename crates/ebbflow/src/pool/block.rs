@@ -23,6 +23,22 @@ pub(super) struct Detail {
     pub marks: Vec<Party>,
 }
 
+/// Where a block is, as the pool knows it.
+pub(super) struct Seat {
+    pub address: u64,
+    pub bytes: u64,
+    pub lane: LaneId,
+    pub class: Class,
+    pub node: NodeId,
+    pub view: Option<(ViewId, Vec<NodeId>)>,
+}
+
+impl Seat {
+    pub fn nodes(&self) -> &[NodeId] {
+        self.view.as_ref().map_or(std::slice::from_ref(&self.node), |(_, nodes)| nodes)
+    }
+}
+
 /// Where a block lies in the driver's allocation, for APIs that take a buffer and an offset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -151,6 +167,38 @@ impl Block {
 
     pub(super) fn view(&self) -> Option<ViewId> {
         self.detail.as_ref()?.view.as_ref().map(|(view, _)| *view)
+    }
+
+    pub(super) fn seat(&self) -> Seat {
+        let view = self.detail.as_ref().and_then(|detail| detail.view.clone());
+        Seat { address: self.address, bytes: self.len, lane: self.lane(), class: self.class(), node: self.node, view }
+    }
+
+    /// Follows a move within its heap.
+    pub(super) fn reseat(&mut self, node: NodeId, address: u64) {
+        (self.node, self.address) = (node, address);
+        if let Some(detail) = &mut self.detail {
+            detail.view = None;
+        }
+    }
+
+    /// Whether its memory is there, and no graph counts on it.
+    pub(crate) fn can_move(&self) -> bool {
+        let state = self.home.filter(|home| !home.is_inherited()).map(Home::lock);
+        state.is_some_and(|state| state.arenas[state.lanes[self.lane()].key.arena].can_release())
+    }
+
+    /// Makes `stream`, which is kept alive and has been ordered after every use so far, the block's only user.
+    pub(crate) fn hand_over(&mut self, stream: &Stream) {
+        let Some(mut state) = self.home.filter(|home| !home.is_inherited()).map(Home::lock) else { return };
+        let (party, old) = (Party { key: stream.key(), stream: Some(stream.clone()) }, self.lane());
+        let arena = state.lanes[old].key.arena;
+        let lane = state.lane_of(arena, Some(&party));
+        state.lanes[old].blocks -= 1;
+        state.lanes[lane].blocks += 1;
+        drop(state);
+        self.berth = (lane as u32) << 1 | self.class() as u32;
+        self.detail.iter_mut().for_each(|detail| detail.marks.clear());
     }
 
     #[inline(never)]

@@ -34,7 +34,7 @@ impl fmt::Display for Mode {
 /// assert_eq!(config.limit, Some(ebbflow::Amount::Bytes(16 << 30)));
 /// # Ok::<(), ebbflow::Error>(())
 /// ```
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Config {
     /// The most that the pool holds. The driver's own overhead, such as its context, is not counted.
@@ -48,6 +48,14 @@ pub struct Config {
     pub max_idle: Option<Amount>,
     /// `None` picks pages where the device has them, else chunks.
     pub mode: Option<Mode>,
+    /// Whether unguarded [`Synced`](crate::Synced) data goes to the host when the alternative is to run out.
+    pub spill: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { limit: None, headroom: None, reserve: None, max_idle: None, mode: None, spill: true }
+    }
 }
 
 impl Config {
@@ -63,6 +71,7 @@ impl Config {
             "headroom" => self.headroom = amount()?,
             "reserve" => self.reserve = amount()?,
             "max_idle" => self.max_idle = amount()?,
+            "spill" => self.spill = switch(value)?,
             "mode" => {
                 self.mode = match value.to_ascii_lowercase().as_str() {
                     "auto" => None,
@@ -72,9 +81,17 @@ impl Config {
                     _ => return Err(format!("{value:?} is not one of auto, pages, chunks and off")),
                 }
             }
-            _ => return Err("unknown; the settings are limit, headroom, reserve, max_idle and mode".into()),
+            _ => return Err("unknown; the settings are limit, headroom, reserve, max_idle, mode and spill".into()),
         }
         Ok(())
+    }
+}
+
+fn switch(value: &str) -> Result<bool, String> {
+    match value.to_ascii_lowercase().as_str() {
+        "true" | "on" | "yes" | "1" => Ok(true),
+        "false" | "off" | "no" | "0" => Ok(false),
+        _ => Err(format!("{value:?} is neither true nor false")),
     }
 }
 

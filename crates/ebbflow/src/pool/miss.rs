@@ -6,6 +6,7 @@ use super::heap::{ArenaId, Class, MAIN_ARENA};
 use super::home::Locked;
 use super::lanes::Party;
 use super::plan::{Placement, Step, Terms};
+use super::reclaim::Effort;
 use super::release::Heaps;
 use super::runs::{Debt, Piece, Standing};
 use super::views::ViewId;
@@ -62,8 +63,9 @@ impl<'a> Miss<'a> {
         }
         self.core.sweep_if_due()?;
         let (terms, mut second_looks, mut retries) = (self.terms, 0, 0);
+        let mut effort = Effort::default();
         loop {
-            let before = self.circumstances();
+            let (before, turns) = (self.circumstances(), self.core.reclaiming.turns_ended());
             if let Ok(block) = self.climb()? {
                 return Ok(block);
             }
@@ -74,7 +76,10 @@ impl<'a> Miss<'a> {
                 continue;
             }
             let report = self.core.explain(&self.terms, &self.standing);
-            retries += 1;
+            if self.core.make_room(&mut effort, &report, (terms.len, self.stream), turns)? {
+                continue;
+            }
+            (effort, retries) = (Effort::default(), retries + 1);
             if retries > policy::MOST_RETRIES || !self.core.reclaim(&report)? {
                 self.core.home.lock().counts.out_of_memory += 1;
                 return Err(Error::OutOfMemory(Box::new(report)));

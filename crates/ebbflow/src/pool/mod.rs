@@ -12,8 +12,10 @@ mod home;
 mod hooks;
 mod lanes;
 mod miss;
+mod pack;
 mod plan;
 mod policy;
+mod reclaim;
 mod release;
 mod remap;
 mod routing;
@@ -30,6 +32,8 @@ pub use block::{Block, Region};
 pub use config::{Config, Mode};
 pub use export::{Export, Import, SharedPage};
 pub use hooks::{Hook, Verdict};
+pub(crate) use pack::{Cargo, Haul, Move};
+pub(crate) use reclaim::{Reclaimer, Shortage};
 #[allow(unused_imports)]
 pub use sleep::*;
 pub use stats::Stats;
@@ -63,6 +67,8 @@ struct Core {
     max_idle: Option<u64>,
     /// Shared while memory is between the driver and the books. Hits and frees do not take it.
     remap_gate: RwLock<()>,
+    spills: bool,
+    reclaiming: reclaim::Reclaiming,
     handlers: Mutex<hooks::Handlers>,
 }
 
@@ -117,6 +123,8 @@ impl Pool {
             headroom: bytes("headroom", config.headroom)?.unwrap_or(0),
             max_idle: if mode == Mode::Off { Some(0) } else { bytes("max_idle", config.max_idle)? },
             remap_gate: RwLock::new(()),
+            spills: config.spill,
+            reclaiming: Default::default(),
             handlers: Mutex::default(),
             home: Home::occupy(State::new(limit, reserve)),
         });

@@ -84,6 +84,16 @@ pub(super) fn too_many_views(views: usize, view_bytes: u64, held: u64) -> bool {
     views > 512 || view_bytes / 128 > held
 }
 
+/// Whether `free` bytes among `len` are enough to move blocks for.
+pub(super) fn is_loose(free: u64, len: u64) -> bool {
+    free >= len / 32
+}
+
+/// Whether a chunk of `len` bytes is worth exchanging for one of `enough`.
+pub(super) fn is_oversized(len: u64, enough: u64) -> bool {
+    enough <= len - len / 8
+}
+
 fn power_of_two(at_most: u64) -> u64 {
     1 << at_most.max(1).ilog2()
 }

@@ -1,5 +1,6 @@
 //! The ways to take a guard.
 
+use super::forecast::Hint;
 use super::guards::{Claim, DeviceGuard, HostGuard, HostRead, HostWrite};
 use super::memory::Memory;
 use super::side::Place;
@@ -151,7 +152,13 @@ impl<T: Pod> Synced<T> {
         if span.is_empty() {
             return Ok(());
         }
-        waiting(|| self.at(place, |state| state.prepare(Access::Read, &span, place, Some(via)))).map(drop)
+        let prepare = |state: &mut State| {
+            if place.stream().is_some() {
+                state.forecast.hint = Hint::Soon;
+            }
+            state.prepare(Access::Read, &span, place, Some(via))
+        };
+        waiting(|| self.at(place, prepare)).map(drop)
     }
 
     /// Runs `action` under the lock, but allocates for it outside: a pool may wait, or call an out-of-memory
@@ -161,8 +168,9 @@ impl<T: Pod> Synced<T> {
         if let Place::Device(pool, stream) = place
             && state.needs_memory(stream)
         {
+            let this = state.this.clone();
             drop(state);
-            let memory = Memory::on_device(pool, self.len * size_of::<T>(), align_of::<T>(), stream)?;
+            let memory = Memory::on_device(pool, (self.len * size_of::<T>(), align_of::<T>()), stream, &this)?;
             state = self.lock();
             state.spare = Some(memory);
         }

@@ -1,9 +1,12 @@
 //! The memory behind one side, and the handle that keeps it alive.
 
+use super::residents::{Enrolment, Residents};
+use super::state::State;
 use crate::backend::lock;
 use crate::{Block, Fence, HostBlock, HostPool, Pool, Result, Stream};
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
 
 /// Host blocks are aligned to at least this.
 const HOST_ALIGNMENT: usize = 512;
@@ -15,26 +18,88 @@ enum Owner {
 }
 
 pub(super) struct Memory {
-    pub address: u64,
+    /// It changes only under the buffer's lock, while nothing else holds the memory.
+    address: AtomicU64,
     pub capacity: usize,
     owner: Owner,
+    /// Whether the address has been out where it could be used without a guard.
+    was_lent: AtomicBool,
+    enrolment: Option<Enrolment>,
 }
 
 impl Memory {
-    pub fn on_host(pool: &HostPool, capacity: usize, alignment: usize) -> Result<Self> {
+    pub fn on_host(
+        pool: &HostPool,
+        (capacity, alignment): (usize, usize),
+        buffer: &Weak<Mutex<State>>,
+    ) -> Result<Self> {
         let padding = if alignment > HOST_ALIGNMENT { alignment - 1 } else { 0 };
         let block = pool.alloc((capacity + padding) as u64)?;
         let address = block.as_ptr().expose_provenance().next_multiple_of(alignment) as u64;
-        Ok(Self { address, capacity, owner: Owner::Host(Mutex::new(block)) })
+        let enrolment = Some(Residents::of(block.source(), true)?.enrol(buffer));
+        Ok(Self { owner: Owner::Host(Mutex::new(block)), enrolment, ..Self::adopted(address, capacity) })
     }
 
-    pub fn on_device(pool: &Pool, capacity: usize, alignment: usize, stream: &Stream) -> Result<Self> {
+    pub fn on_device(
+        pool: &Pool,
+        (capacity, alignment): (usize, usize),
+        stream: &Stream,
+        buffer: &Weak<Mutex<State>>,
+    ) -> Result<Self> {
         let block = pool.alloc_for(capacity as u64, alignment as u64, stream)?;
-        Ok(Self { address: block.address(), capacity, owner: Owner::Device(Mutex::new(block), pool.clone()) })
+        let (address, enrolment) = (block.address(), Some(Residents::of(pool, false)?.enrol(buffer)));
+        let owner = Owner::Device(Mutex::new(block), pool.clone());
+        Ok(Self { owner, enrolment, ..Self::adopted(address, capacity) })
     }
 
     pub fn adopted(address: u64, capacity: usize) -> Self {
-        Self { address, capacity, owner: Owner::Caller }
+        Self { address: address.into(), capacity, owner: Owner::Caller, was_lent: false.into(), enrolment: None }
+    }
+
+    pub fn is_with(&self, residents: &Residents) -> bool {
+        self.enrolment.as_ref().is_some_and(|enrolment| enrolment.is_with(residents))
+    }
+
+    /// The pool that the block is from, on the host as on a device.
+    pub fn source(&self) -> Option<Pool> {
+        match &self.owner {
+            Owner::Host(block) => Some(lock(block).source().clone()),
+            _ => self.pool().cloned(),
+        }
+    }
+
+    /// Runs `action` on the block, and follows it if it moves.
+    pub fn with_block(&self, action: impl FnOnce(&mut Block)) {
+        let act = |block: &mut Block| {
+            let before = block.address();
+            action(block);
+            if block.address() != before {
+                self.set_address(block.address());
+            }
+        };
+        match &self.owner {
+            Owner::Host(block) => lock(block).inner().map_or((), act),
+            Owner::Device(block, _) => act(&mut lock(block)),
+            Owner::Caller => {}
+        }
+    }
+
+    pub fn set_address(&self, address: u64) {
+        self.address.store(address, Relaxed);
+    }
+
+    /// What spilling would free, unless the block has to stay.
+    pub fn spillable_bytes(&self) -> Option<u64> {
+        let Owner::Device(block, pool) = &self.owner else { return None };
+        lock(block).can_move().then(|| (self.capacity as u64).next_multiple_of(pool.device().info().alignment))
+    }
+
+    pub fn note_lent(&self) {
+        self.was_lent.store(true, Relaxed);
+    }
+
+    pub fn was_lent(&self) -> bool {
+        self.was_lent.load(Relaxed)
     }
 
     pub fn is_adopted(&self) -> bool {
@@ -53,7 +118,7 @@ impl Memory {
     }
 
     pub fn at(&self, offset: usize) -> u64 {
-        self.address + offset as u64
+        self.address.load(Relaxed) + offset as u64
     }
 
     /// Meaningful only for host memory.
@@ -91,7 +156,7 @@ impl KeepAlive {
             // Whoever is handed the address may use it on streams that we never hear of.
             lock(block).mark_used_everywhere();
         }
-        Self(memory.cloned())
+        Self(memory.inspect(|memory| memory.note_lent()).cloned())
     }
 }
 

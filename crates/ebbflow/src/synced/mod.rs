@@ -1,16 +1,21 @@
 //! One array with copies on the host and on devices. `docs/synced.md` is its manual.
 
 mod access;
+mod compact;
+mod forecast;
 mod guards;
 mod memory;
 mod placing;
 mod ranges;
+mod residents;
 mod side;
+mod spill;
 mod state;
 mod transfer;
 mod uses;
 
 pub use crate::wait::FenceFuture;
+pub use compact::Compaction;
 pub use guards::{DeviceGuard, HostGuard, HostRead, HostWrite};
 pub use memory::KeepAlive;
 
@@ -22,7 +27,7 @@ use state::State;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 type Shared = Arc<Mutex<State>>;
 
@@ -58,6 +63,8 @@ pub struct SyncedStats {
     pub downloaded_bytes: u64,
     /// The number of those copies.
     pub transfers: u64,
+    /// Times that a device's side was taken away to make room.
+    pub spills: u64,
     /// The size of the host's side.
     pub host_bytes: u64,
     /// The size of the devices' sides together.
@@ -104,17 +111,20 @@ pub struct Synced<T> {
 impl<T: Pod> Synced<T> {
     /// `len` zeros, whose host side will come from `host_pool`. Allocates nothing and does not block.
     pub fn new(host_pool: &HostPool, len: usize) -> Result<Self> {
-        let state = State {
+        let bytes = Self::bytes_of(len)?;
+        let state = |this: &Weak<_>| State {
+            this: this.clone(),
             host_pool: host_pool.clone(),
-            bytes: Self::bytes_of(len)?,
+            bytes,
             alignment: align_of::<T>(),
             anchored: false,
             sides: Vec::new(),
             leases: slab::Slab::new(),
             moved: SyncedStats::default(),
+            forecast: Default::default(),
             spare: None,
         };
-        Ok(Self { state: Arc::new(Mutex::new(state)), len, _values: PhantomData })
+        Ok(Self { state: Arc::new_cyclic(|this| Mutex::new(state(this))), len, _values: PhantomData })
     }
 
     /// The number of values.
@@ -143,10 +153,13 @@ impl<T: Pod> Synced<T> {
         waiting(|| this.lock().shrink_to_fit())
     }
 
-    /// While it is anchored, the addresses that guards give stay the same, unless other memory is adopted. Using
-    /// one without a guard is still neither tracked nor ordered. Does not block.
+    /// While it is anchored it is neither compacted nor spilled, and the addresses that guards give stay the same
+    /// unless other memory is adopted. Using one without a guard is still neither tracked nor ordered. Does not block.
     pub fn set_anchored(&self, anchored: bool) {
-        self.lock().anchored = anchored;
+        let mut state = self.lock();
+        if std::mem::replace(&mut state.anchored, anchored) {
+            state.sides.iter().for_each(|side| side.memory.note_lent());
+        }
     }
 
     /// Whether it is [anchored](Synced::set_anchored). Does not block.
@@ -179,7 +192,7 @@ impl<T: Pod> Synced<T> {
     /// Blocks the host until all transfers, and the work of all guards that have ended, are done.
     pub fn synchronize(&mut self) -> Result<()> {
         let this = self.exclusive();
-        waiting(|| this.lock().sides.iter_mut().try_for_each(|side| side.uses.order(&(0..usize::MAX), true, None)))
+        waiting(|| this.lock().sides.iter_mut().try_for_each(|side| side.uses.order(&uses::EVERYTHING, true, None)))
     }
 
     /// Where `range` can be read with no further copy. Does not block.

@@ -92,10 +92,11 @@ impl State {
     }
 
     fn allocate(&mut self, place: Place<'_>) -> Result<Side> {
+        let layout = (self.bytes, self.alignment);
         let memory = match place {
-            Place::Host => Memory::on_host(&self.host_pool, self.bytes, self.alignment)?,
+            Place::Host => Memory::on_host(&self.host_pool, layout, &self.this)?,
             Place::Device(pool, stream) => {
-                self.spare.take().map_or_else(|| Memory::on_device(pool, self.bytes, self.alignment, stream), Ok)?
+                self.spare.take().map_or_else(|| Memory::on_device(pool, layout, stream, &self.this), Ok)?
             }
         };
         Ok(Side::new(memory, place.stream()))

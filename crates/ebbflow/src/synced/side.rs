@@ -2,8 +2,8 @@
 
 use super::memory::Memory;
 use super::ranges::{Ranges, Span};
-use super::uses::Uses;
-use crate::{Device, Pool, Result, Stream};
+use super::uses::{Frontier, Uses};
+use crate::{Device, Fence, Pool, Result, Stream};
 use std::sync::Arc;
 
 /// Where an access happens.
@@ -59,6 +59,23 @@ impl Side {
     pub fn prefer(&mut self, stream: Option<&Stream>) {
         self.stream =
             stream.map(|stream| if stream.is_borrowed() { stream.device().default_stream() } else { stream.clone() });
+    }
+
+    /// Fences after all queued work that may touch it.
+    pub fn last_uses(&mut self) -> Result<Vec<Fence>> {
+        let mut fences = self.uses.fences()?;
+        fences.extend(self.device().filter(|_| self.memory.was_lent()).map(Device::fence).transpose()?);
+        Ok(fences)
+    }
+
+    /// Whether that work is known to be done. `passed` remembers what has been, to spare the driver.
+    pub fn is_idle(&mut self, passed: &mut Frontier) -> bool {
+        self.last_uses().is_ok_and(|fences| fences.into_iter().all(|fence| passed.admit_if_passed(fence)))
+    }
+
+    /// Stops counting on the bytes that are not current, which a move leaves behind.
+    pub fn forget_stale(&mut self) {
+        self.initialised = self.fresh.spans().first().filter(|span| span.start == 0).map_or(0, |span| span.end);
     }
 
     pub fn mark_fresh(&mut self, span: Span) {

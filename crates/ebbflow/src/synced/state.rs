@@ -3,6 +3,7 @@
 //! Nothing here waits. A step that needs the host to wait fails with [`Error::WouldBlock`], and every step leaves
 //! the state true, so the caller waits with the lock released and starts again.
 
+use super::forecast::Forecast;
 use super::memory::Memory;
 use super::ranges::{Ranges, Span, overlap};
 use super::side::{Place, Side};
@@ -10,6 +11,7 @@ use super::uses::Point;
 use super::{Access, SyncedStats};
 use crate::{Device, Error, HostPool, Result, Stream};
 use slab::Slab;
+use std::sync::{Mutex, Weak};
 
 /// Past this many current ranges over all sides, the smallest are merged.
 const MOST_RANGES: usize = 1024;
@@ -26,6 +28,7 @@ pub(super) struct Lease {
 
 /// A byte that is fresh on no side is zero.
 pub(super) struct State {
+    pub this: Weak<Mutex<State>>,
     pub host_pool: HostPool,
     pub bytes: usize,
     pub alignment: usize,
@@ -34,6 +37,7 @@ pub(super) struct State {
     pub sides: Vec<Side>,
     pub leases: Slab<Lease>,
     pub moved: SyncedStats,
+    pub forecast: Forecast,
     /// Device memory that the holder of the lock allocated before taking it.
     pub spare: Option<Memory>,
 }
@@ -52,6 +56,9 @@ impl State {
         if writes {
             side.prefer(stream);
             self.make_only_copy(index, span);
+        }
+        if stream.is_some() {
+            self.forecast.note_use();
         }
         Ok(self.leases.insert(Lease { side: index, span: span.clone(), writes, stream: stream.cloned(), borrows }))
     }

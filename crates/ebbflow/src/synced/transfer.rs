@@ -57,7 +57,7 @@ impl State {
     }
 
     /// Queues copies between the host and a device, of spans that are fresh on `from` and stale on `to`.
-    fn transfer(&mut self, to: usize, from: usize, spans: &Ranges, stream: &Stream) -> Result<()> {
+    pub fn transfer(&mut self, to: usize, from: usize, spans: &Ranges, stream: &Stream) -> Result<()> {
         let Some(hull) = spans.hull() else { return Ok(()) };
         self.sides[from].uses.order(&hull, false, Some(stream))?;
         self.sides[to].uses.order(&hull, true, Some(stream))?;

@@ -7,6 +7,8 @@ use crate::{Device, Error, Fence, Result, Stream};
 /// Past this many uses, finished ones are forgotten and each stream's are merged.
 const MOST_USES: usize = 32;
 
+pub(super) const EVERYTHING: Span = 0..usize::MAX;
+
 /// When some work ends. A fence that could not be recorded at the time is recorded when it is needed.
 #[derive(Clone)]
 enum End {
@@ -127,5 +129,42 @@ impl Uses {
 
     pub fn fences(&mut self) -> Result<Vec<Fence>> {
         self.0.iter_mut().map(|each| each.until.fence()).collect()
+    }
+}
+
+/// Fences, of which only the latest on each stream is kept.
+#[derive(Default)]
+pub(super) struct Frontier {
+    latest: Vec<Fence>,
+    /// The overflow, which is not searched: fences on borrowed streams cannot be compared, and so pile up.
+    others: Vec<Fence>,
+}
+
+impl Frontier {
+    fn covers(&self, fence: &Fence) -> bool {
+        self.latest.iter().any(|held| held.covers(fence))
+    }
+
+    pub fn extend(&mut self, fences: impl IntoIterator<Item = Fence>) {
+        for fence in fences {
+            if !self.covers(&fence) {
+                self.latest.retain(|held| !fence.covers(held));
+                if self.latest.len() < MOST_USES { &mut self.latest } else { &mut self.others }.push(fence);
+            }
+        }
+    }
+
+    pub fn admit_if_passed(&mut self, fence: Fence) -> bool {
+        let has_passed = self.covers(&fence) || fence.has_passed().unwrap_or(false);
+        self.extend(has_passed.then_some(fence));
+        has_passed
+    }
+
+    pub fn hold_back(&self, stream: &Stream) -> Result<()> {
+        self.latest.iter().chain(&self.others).try_for_each(|fence| stream.wait_for(fence))
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        self.latest.iter().chain(&self.others).try_for_each(Fence::wait)
     }
 }

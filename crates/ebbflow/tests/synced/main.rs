@@ -1,11 +1,15 @@
 //! Synced buffers, workspaces and awaited fences, through the public interface.
 
 mod awaiting;
+mod compaction;
 mod copying;
+mod crowd;
 mod ordering;
 mod placing;
+mod pressure;
 mod programs;
 mod rig;
+mod spilling;
 #[path = "../../examples/train/training/mod.rs"]
 mod training;
 mod workspace;

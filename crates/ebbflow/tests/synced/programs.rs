@@ -1,12 +1,12 @@
 //! Random programs, checked against a plain array.
 
-use crate::rig::Rig;
+use crate::rig::{Rig, check_property};
 use ebbflow::sim::{Failure, Sim};
 use ebbflow::{
-    Access, Config, Device, DeviceGuard, Error, HostBlock, HostGuard, HostPool, Pool, Result, Stream, Synced,
+    Access, Amount, Config, Device, DeviceGuard, Error, HostBlock, HostGuard, HostPool, Pool, Result, Stream, Synced,
 };
 use proptest::prelude::*;
-use proptest::test_runner::{RngAlgorithm, TestRng, TestRunner};
+
 use std::ops::Range;
 
 const LONGEST: usize = 3000;
@@ -32,6 +32,10 @@ enum Op {
     /// Enough one-value writes to overflow the bookkeeping.
     Scatter,
     Run,
+    Compact,
+    /// A request that fits only if the buffer is spilled.
+    Squeeze,
+    NotNeeded,
 }
 
 #[derive(Clone, Debug)]
@@ -55,6 +59,7 @@ fn step() -> impl Strategy<Value = Step> {
         6 => Just(Op::Shrink),
         1 => Just(Op::Scatter),
         10 => Just(Op::Run),
+        30 => prop::sample::select(vec![Op::Compact, Op::Squeeze, Op::NotNeeded]),
     ];
     let failure = prop::option::weighted(0.25, (0..2usize, 0..16u64));
     (op, 0..9usize, (0..LONGEST, 0..LONGEST), failure).prop_map(|(op, place, ends, failure)| Step {
@@ -214,6 +219,13 @@ impl World {
                     }
                 }
             }
+            Op::Compact => drop((pool.compact(None)?, self.model.host.compact(None)?)),
+            Op::Squeeze => {
+                let block = pool.set_limit(Some(Amount::Bytes(2 << 20))).and_then(|()| pool.alloc(2 << 20, &stream));
+                pool.set_limit(None)?;
+                block?;
+            }
+            Op::NotNeeded => self.data.hint_not_needed()?,
             Op::Run => {
                 let sim = self.model.sims.iter().find(|sim| sim.device() == stream.device());
                 sim.inspect(|sim| sim.run(&stream, step.ends.0 as u64 % 8));
@@ -234,6 +246,7 @@ impl World {
         }
         match (result, &step.op) {
             (Ok(()), _) | (Err(Error::WouldBlock(_)), Op::Use(_, Style::Tried)) => {}
+            (Err(Error::OutOfMemory(_)), Op::Squeeze) => {}
             (Err(Error::Driver(_)), _) if step.failure.is_some() && !self.model.sims.is_empty() => {}
             // An owned guard to write also clashes with a leaked guard to read.
             (Err(Error::Guarded), Op::Use(Access::Write | Access::Overwrite, Style::Held | Style::Tried)) => {}
@@ -275,16 +288,7 @@ fn run(steps: &[Step], pools: &[Pool], host: &HostPool, sims: Vec<Sim>) {
 }
 
 fn check(cases: u32, test: impl Fn(&[Step])) {
-    let mut config = ProptestConfig { failure_persistence: None, max_shrink_iters: 500, ..ProptestConfig::default() };
-    if std::env::var_os("PROPTEST_CASES").is_none() {
-        config.cases = cases;
-    }
-    let mut runner = TestRunner::new_with_rng(config, TestRng::deterministic_rng(RngAlgorithm::ChaCha));
-    let result = runner.run(&prop::collection::vec(step(), 1..60), |steps| {
-        test(&steps);
-        Ok(())
-    });
-    result.unwrap();
+    check_property(cases, prop::collection::vec(step(), 1..60), |steps| test(steps));
 }
 
 fn check_on(cases: u32, devices: [Device; 2]) {

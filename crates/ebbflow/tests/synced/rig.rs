@@ -1,7 +1,10 @@
 //! A checked simulator with its pools and streams.
 
+use crate::crowd::Tagged;
 use ebbflow::sim::{Sim, SimConfig};
 use ebbflow::{Config, DeviceGuard, HostPool, Pool, Stream, Synced};
+use proptest::prelude::*;
+use proptest::test_runner::{RngAlgorithm, TestRng, TestRunner};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
@@ -18,11 +21,19 @@ pub struct Rig {
 
 impl Rig {
     pub fn new(ordinal: u32) -> Self {
+        Self::with(ordinal, "")
+    }
+
+    /// `settings` are the device pool's.
+    pub fn with(ordinal: u32, settings: &str) -> Self {
         let mut config = SimConfig::default();
         config.ordinal = ordinal;
         let sim = Sim::new(config);
         let (device, config) = (sim.device(), Config::default());
-        let (pool, host) = (Pool::with_config(device, &config).unwrap(), HostPool::pinned(device, &config).unwrap());
+        let (pool, host) = (
+            Pool::with_config(device, &settings.parse().unwrap()).unwrap(),
+            HostPool::pinned(device, &config).unwrap(),
+        );
         Self { a: device.create_stream().unwrap(), b: device.create_stream().unwrap(), pool, host, sim }
     }
 
@@ -31,6 +42,10 @@ impl Rig {
         let mut data = Synced::new(&self.host, len).unwrap();
         data.overwrite(..).unwrap().fill(byte);
         data
+    }
+
+    pub fn tagged(&self, bytes: usize, tag: u32) -> Tagged {
+        Tagged::on_device(&self.host, &self.pool, &self.a, bytes, tag).unwrap()
     }
 
     pub fn write(&self, guard: &DeviceGuard<'_, u8>, byte: u8) {
@@ -53,9 +68,14 @@ impl Rig {
 
 /// Runs `test` on a rig, and turns a wait for a stream that stays stalled into a failure.
 pub fn on_sim(test: impl FnOnce(&Rig) + Send + 'static) {
+    on_sim_with("", test);
+}
+
+pub fn on_sim_with(settings: &str, test: impl FnOnce(&Rig) + Send + 'static) {
+    let rig = Rig::with(0, settings);
     let (running, ended) = mpsc::channel::<()>();
     let thread = std::thread::spawn(move || {
-        let (_running, rig) = (running, Rig::new(0));
+        let _running = running;
         test(&rig);
         rig.finish();
     });
@@ -65,4 +85,18 @@ pub fn on_sim(test: impl FnOnce(&Rig) + Send + 'static) {
 
 pub fn all(bytes: &[u8], byte: u8) -> bool {
     !bytes.is_empty() && bytes.iter().all(|&each| each == byte)
+}
+
+/// Runs `cases` seeded cases, unless `PROPTEST_CASES` asks for another number.
+pub fn check_property<S: Strategy>(cases: u32, strategy: S, test: impl Fn(&S::Value)) {
+    let mut config = ProptestConfig { failure_persistence: None, max_shrink_iters: 500, ..ProptestConfig::default() };
+    if std::env::var_os("PROPTEST_CASES").is_none() {
+        config.cases = cases;
+    }
+    let mut runner = TestRunner::new_with_rng(config, TestRng::deterministic_rng(RngAlgorithm::ChaCha));
+    let result = runner.run(&strategy, |value| {
+        test(&value);
+        Ok(())
+    });
+    result.unwrap();
 }
