@@ -25,14 +25,18 @@ def main() -> None:
     """Builds the harness unless one is given, and runs it."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--harness", type=Path, help="an ebbflow-transfers that is built already")
-    harness = parser.parse_args().harness
+    parser.add_argument("--pressure", action="store_true", help="time compaction and spilling instead")
+    arguments = parser.parse_args()
+    harness = arguments.harness
     if not harness:
         subprocess.run(["cargo", "build", "--release", "-p", "ebbflow-bench"], cwd=ROOT, check=True)
         harness = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release" / "ebbflow-transfers"
-    output = subprocess.run([harness.resolve()], stdout=subprocess.PIPE, text=True, check=True).stdout
+    title = "Compaction and spilling" if arguments.pressure else "Pinning, fills and copies"
+    command = [harness.resolve(), *(["pressure"] if arguments.pressure else [])]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     print_hardware()
     rows = [cells(json.loads(line)) for line in output.splitlines()]
-    print_table("Pinning, fills and copies", ["", "ebbflow", "Peer", "Peer's time", "Speed-up"], rows)
+    print_table(title, ["", "ebbflow", "Peer", "Peer's time", "Speed-up"], rows)
 
 
 if __name__ == "__main__":

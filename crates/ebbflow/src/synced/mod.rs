@@ -272,3 +272,7 @@ impl<T> fmt::Debug for Synced<T> {
 #[cfg(doctest)]
 #[doc = include_str!("../../../../docs/synced.md")]
 struct Manual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../../docs/pressure.md")]
+struct Pressure;

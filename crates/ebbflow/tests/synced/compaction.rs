@@ -43,6 +43,12 @@ fn a_random_half_packs_tightly_on_the_host_device() {
 }
 
 #[test]
+#[cfg(feature = "opencl")]
+fn a_random_half_packs_tightly_on_opencl() {
+    a_random_half_packs_tightly(&Device::opencl(0).unwrap(), "");
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn a_random_half_packs_tightly_on_cuda() {
     a_random_half_packs_tightly(&Device::cuda(0).unwrap(), "");

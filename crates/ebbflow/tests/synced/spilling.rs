@@ -71,6 +71,12 @@ fn changing_sweeps_give_right_results_on_the_simulator_and_the_host() {
 }
 
 #[test]
+#[cfg(feature = "opencl")]
+fn changing_sweeps_give_right_results_on_opencl() {
+    changing_sweeps_give_right_results(&Device::opencl(0).unwrap());
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn changing_sweeps_give_right_results_on_cuda() {
     changing_sweeps_give_right_results(&Device::cuda(0).unwrap());

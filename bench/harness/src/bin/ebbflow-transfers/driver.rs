@@ -12,6 +12,7 @@ pub struct Driver {
     memset: Call<u64, u8, usize, usize>,
     upload: Call<u64, *const u8, usize, usize>,
     download: Call<*mut u8, u64, usize, usize>,
+    copy: Call<u64, u64, usize, usize>,
     _library: Library,
 }
 
@@ -41,6 +42,7 @@ impl Driver {
                 memset: *library.get("cuMemsetD8Async")?,
                 upload: *library.get("cuMemcpyHtoDAsync_v2")?,
                 download: *library.get("cuMemcpyDtoHAsync_v2")?,
+                copy: *library.get("cuMemcpyDtoDAsync_v2")?,
                 _library: library,
             })
         }
@@ -63,6 +65,13 @@ impl Driver {
     pub unsafe fn upload(&self, buffer: &mut ebbflow::Buffer<u8>, from: *const u8) -> Outcome<()> {
         // SAFETY: passed on to the caller.
         check(unsafe { (self.upload)(buffer.address(), from, buffer.len(), buffer.stream().raw()) })
+    }
+
+    /// # Safety
+    /// Both ranges are allocated, and in use on `stream` alone.
+    pub unsafe fn copy(&self, (to, from, len): (u64, u64, u64), stream: &ebbflow::Stream) -> Outcome<()> {
+        // SAFETY: passed on to the caller.
+        check(unsafe { (self.copy)(to, from, len as usize, stream.raw()) })
     }
 
     /// # Safety

@@ -1,8 +1,10 @@
 //! Times pinning, fills and copies beside the raw driver on GPU 0, and prints one line of JSON for each row.
+//! Given `pressure`, it times compaction and spilling instead.
 //!
 //! A time is the host's, from the first call until the stream is done. Each side's result is checked.
 
 mod driver;
+mod pressure;
 mod synced;
 
 use driver::Driver;
@@ -178,6 +180,12 @@ fn main() -> Outcome<()> {
     let device = Device::cuda(0)?;
     let (pool, stream) = (Pool::with_config(&device, &Config::default())?, device.create_stream()?);
     let bench = Bench { driver: Driver::open()?, pool, stream };
+    if std::env::args().nth(1).is_some_and(|group| group == "pressure") {
+        for measure in [pressure::compaction, pressure::sweep, pressure::compaction_on_opencl] {
+            measure(&bench)?.iter().for_each(|row| println!("{row}"));
+        }
+        return Ok(());
+    }
     for measure in ROWS {
         println!("{}", measure(&bench)?);
     }
