@@ -9,6 +9,7 @@ from ._device_view import DeviceView
 from ._fill import fill_many
 from ._native import Error, OutOfMemoryError, __version__
 from ._pinned import PinnedStats, pinned_empty, pinned_stats
+from ._sleep import UNTAGGED, TagStats, sleep, tag, tags, wake
 from ._stats import LibraryStats, Stats, stats
 from ._synced import Synced
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from . import torch as torch
 
 __all__ = [
+    "UNTAGGED",
     "DeviceView",
     "Error",
     "LibraryStats",
@@ -25,14 +27,19 @@ __all__ = [
     "PinnedStats",
     "Stats",
     "Synced",
+    "TagStats",
     "__version__",
     "fill_many",
     "install",
     "pinned_empty",
     "pinned_stats",
     "set_limit",
+    "sleep",
     "stats",
+    "tag",
+    "tags",
     "trim",
+    "wake",
 ]
 
 # Each adapter, and the module that it plugs into.

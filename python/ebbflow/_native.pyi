@@ -85,6 +85,20 @@ class Arena:
         """Call before the capture begins. Blocks on `stream`, or on streams that join it, then come from here."""
     def end_capture(self) -> None: ...
 
+@final
+class TagScope:
+    """Tags the allocations of the thread that made it, until it is closed or collected. Does not start CUDA."""
+
+    def __new__(cls, name: str, keep: bool | None) -> TagScope: ...
+    def close(self) -> None: ...
+
+def sleep(names: list[str], device: int | None) -> None:
+    """With no names, all memory. It concerns only the pools that are open."""
+
+def wake(names: list[str], device: int | None) -> None: ...
+def tags(device: int) -> list[tuple[str, bool, bool, int, int, int]]:
+    """Each tag's name, whether it is kept and asleep, and its held, asleep and saved bytes."""
+
 def trim_host() -> int:
     """Gives the free memory of the host's open pools back, and returns how many bytes. May wait for the GPUs."""
 

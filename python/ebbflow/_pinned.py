@@ -31,8 +31,8 @@ def pinned_stats() -> PinnedStats:
 def pinned_empty(shape: Shape, dtype: DTypeLike = float) -> NDArray[Any]:
     """An uninitialised NumPy array in pinned memory. It may be dropped while a transfer is using it.
 
-    Starts CUDA, and raises Error if there is no GPU. Blocks to pin memory, and now and then until the GPU has
-    finished with dropped arrays.
+    Starts CUDA, and raises Error if there is no GPU. Blocks to pin memory, and for the GPU only if the host
+    would otherwise run out.
     """
     layout = Layout.checked(shape, dtype)
     block = _native.PinnedBlock(layout.nbytes)

@@ -135,7 +135,7 @@ def fill_many_checks_every_array_first():
         assert array.tolist() == [[0, 0], [0, 0], [257, 257], [257, 257]]
 
 
-def dropped_pinned_arrays_wait_and_are_bounded():
+def dropped_pinned_arrays_are_reused_once_the_gpu_is_done():
     gc.collect()
     ebbflow.trim()
     before = ebbflow.pinned_stats()
@@ -145,8 +145,7 @@ def dropped_pinned_arrays_wait_and_are_bounded():
     address, gone = array.ctypes.data, weakref.ref(array)
     del array
     assert gone() is None and ebbflow.pinned_stats().live_bytes == before.live_bytes
-    assert ebbflow.pinned_empty(32 * MIB, "u1").ctypes.data != address
-    assert len({ebbflow.pinned_empty(32 * MIB, "u1").ctypes.data for _ in range(40)}) < 20
+    assert {ebbflow.pinned_empty(32 * MIB, "u1").ctypes.data for _ in range(40)} == {address}
     assert ebbflow.trim() >= 32 * MIB and ebbflow.pinned_stats().held_bytes == before.held_bytes
 
 
@@ -160,7 +159,7 @@ SIMULATED = [
     only_stale_rows_move,
     exports_describe_the_rows_and_keep_them_alive,
     fill_many_checks_every_array_first,
-    dropped_pinned_arrays_wait_and_are_bounded,
+    dropped_pinned_arrays_are_reused_once_the_gpu_is_done,
 ]
 
 

@@ -7,26 +7,26 @@ use ebbflow::{Error, HostBlock, Result};
 use pyo3::prelude::*;
 use std::sync::Mutex;
 
-/// One wait for the GPUs frees many blocks, so they are collected up to this many bytes.
-const MOST_RETIRED: u64 = 256 << 20;
-/// What a small block counts as, which bounds their number.
-const LEAST_WEIGHT: u64 = 64 << 10;
-
-/// Dropped blocks that a transfer on any stream may still be using.
+/// Dropped blocks that a transfer on any stream may still be using. They are fenced later, because the collector
+/// may drop one during a capture that ebbflow was not told of, which a fence on all streams would ruin.
 static RETIRED: Mutex<Vec<HostBlock>> = Mutex::new(Vec::new());
 
-/// Frees the retired blocks. Blocks the host until the work queued on the open GPUs is done.
+/// Frees the retired blocks, for reuse once the work now queued on the open GPUs is done.
 fn free_retired() -> Result<()> {
-    let blocks = std::mem::take(&mut *lock(&RETIRED));
+    let mut blocks = std::mem::take(&mut *lock(&RETIRED));
     if blocks.is_empty() {
         return Ok(());
     }
-    let waited = runtime::open_gpus().try_for_each(|(_, gpu)| gpu.pool.device().synchronize());
-    if waited.is_err() {
+    let fenced = runtime::open_gpus().try_for_each(|(_, gpu)| {
+        let fence = gpu.pool.device().fence()?;
+        blocks.iter_mut().for_each(|block| block.hold_until(fence.clone()));
+        Ok(())
+    });
+    if fenced.is_err() {
         lock(&RETIRED).extend(blocks);
     }
     // After a capture there will be another chance.
-    waited.or_else(|error| if matches!(error, Error::Capturing(_)) { Ok(()) } else { Err(error) })
+    fenced.or_else(|error| if matches!(error, Error::Capturing(_)) { Ok(()) } else { Err(error) })
 }
 
 /// Gives the free memory of the host's pools back. Blocks the host for work that may be using it.
@@ -82,8 +82,7 @@ impl PinnedBlock {
     fn new(py: Python<'_>, size: u64, tracked: bool) -> PyResult<Self> {
         let block = without_gil(py, || {
             let pool = pinned::pool()?;
-            let weight = || lock(&RETIRED).iter().map(|block| block.len().max(LEAST_WEIGHT)).sum::<u64>();
-            if !tracked && weight() >= MOST_RETIRED {
+            if !tracked {
                 free_retired()?;
             }
             match pool.alloc(size) {

@@ -8,6 +8,7 @@ mod objects;
 mod pinned;
 mod runtime;
 mod sharing;
+mod sleep;
 mod synced;
 mod torch;
 
@@ -38,8 +39,16 @@ fn is_out_of_memory(error: &ebbflow::Error) -> bool {
     matches!(error, ebbflow::Error::OutOfMemory(_) | ebbflow::Error::TooLarge { .. })
 }
 
+/// The error in the words of the Python interface.
+fn describe(error: &ebbflow::Error) -> String {
+    match error {
+        ebbflow::Error::PagesDropped => "this memory is asleep; call ebbflow.wake() first".into(),
+        _ => error.to_string(),
+    }
+}
+
 fn to_python(error: ebbflow::Error) -> PyErr {
-    let message = error.to_string();
+    let message = describe(&error);
     match error {
         _ if is_out_of_memory(&error) => Python::attach(|py| {
             out_of_memory_error(py).map_or_else(|failure| failure, |class| PyErr::from_type(class.clone(), message))
@@ -78,7 +87,7 @@ fn open_devices() -> Vec<u32> {
 
 #[pyfunction]
 fn stats(py: Python<'_>, device: u32) -> PyResult<Option<Bound<'_, PyDict>>> {
-    let Some((_, gpu)) = runtime::open_gpus().find(|(ordinal, _)| *ordinal == device) else { return Ok(None) };
+    let Some(gpu) = runtime::chosen_gpus(Some(device)).next() else { return Ok(None) };
     let (stats, all, libraries) = (gpu.lifetime_stats(), PyDict::new(py), PyDict::new(py));
     for (library, name) in Library::ALL {
         let (usage, figures) = (&gpu.usage[library as usize], PyDict::new(py));
@@ -109,8 +118,7 @@ fn stats(py: Python<'_>, device: u32) -> PyResult<Option<Bound<'_, PyDict>>> {
 #[pyfunction]
 #[pyo3(signature = (device = None))]
 fn trim(py: Python<'_>, device: Option<u32>) -> PyResult<u64> {
-    let chosen = runtime::open_gpus().filter(move |(ordinal, _)| device.is_none_or(|device| device == *ordinal));
-    without_gil(py, || chosen.map(|(_, gpu)| gpu.pool.trim()).sum())
+    without_gil(py, || runtime::chosen_gpus(device).map(|gpu| gpu.pool.trim()).sum())
 }
 
 #[pyfunction]
@@ -154,6 +162,8 @@ mod _native {
     use super::host_block::{PinnedBlock, pinned_stats, trim_host};
     #[pymodule_export]
     use super::objects::{Arena, Block};
+    #[pymodule_export]
+    use super::sleep::{TagScope, sleep, tags, wake};
     #[pymodule_export]
     use super::synced::{Guard, Synced};
     #[pymodule_export]

@@ -1,5 +1,6 @@
 //! Blocks and arenas as Python objects, for CuPy and Numba.
 
+use crate::detached::Detached;
 use crate::runtime::{Counted, Gpu, Library, lock};
 use crate::{to_python, without_gil};
 use ebbflow::{Capture, Stream};
@@ -37,7 +38,7 @@ impl Block {
     ) -> PyResult<Self> {
         let library = Library::named(library).map_err(to_python)?;
         let (block, counted, stream) = without_gil(py, || {
-            let gpu = Gpu::get(device)?;
+            let gpu = Gpu::for_allocating(device)?;
             // SAFETY: the caller says that the handle is valid now, and it is used again only if it has an owner.
             let stream = stream.map(|handle| unsafe { gpu.stream(handle, false) });
             let block =
@@ -69,8 +70,9 @@ impl Drop for Block {
 #[pyclass(frozen, module = "ebbflow._native")]
 pub struct Arena {
     gpu: &'static Gpu,
+    /// Dropped first, so that it is never the last to refer to the arena.
     capture: Mutex<Option<Capture>>,
-    arena: Option<ebbflow::Arena>,
+    arena: Detached<ebbflow::Arena>,
 }
 
 #[pymethods]
@@ -78,8 +80,8 @@ impl Arena {
     #[new]
     fn new(py: Python<'_>, device: u32) -> PyResult<Self> {
         without_gil(py, || {
-            let gpu = Gpu::get(device)?;
-            Ok(Self { gpu, capture: Mutex::new(None), arena: Some(gpu.pool.arena()?) })
+            let gpu = Gpu::for_allocating(device)?;
+            Ok(Self { gpu, capture: Mutex::new(None), arena: Detached::new(gpu.pool.arena()?) })
         })
     }
 
@@ -87,21 +89,13 @@ impl Arena {
     fn begin_capture(&self, py: Python<'_>, stream: usize) -> PyResult<()> {
         // SAFETY: the caller captures on the stream, and so keeps it valid, until `end_capture`.
         let stream = unsafe { self.gpu.stream(stream, false) };
-        let capture =
-            without_gil(py, || self.arena.as_ref().map(|arena| arena.begin_capture(Some(&stream))).transpose())?;
-        *lock(&self.capture) = capture;
+        let capture = without_gil(py, || self.arena.begin_capture(Some(&stream)))?;
+        *lock(&self.capture) = Some(capture);
         Ok(())
     }
 
     /// Says that the capture has ended or been abandoned.
     fn end_capture(&self) {
         lock(&self.capture).take();
-    }
-}
-
-impl Drop for Arena {
-    fn drop(&mut self) {
-        let parts = (lock(&self.capture).take(), self.arena.take());
-        Python::try_attach(|py| py.detach(|| drop(parts)));
     }
 }

@@ -37,7 +37,7 @@ pub struct Usage {
 /// An open pool. It is never dropped, so nothing has to wait for the GPU at exit.
 pub struct Gpu {
     pub pool: Pool,
-    ordinal: u32,
+    pub ordinal: u32,
     /// The process that opened it.
     process: u32,
     /// The limit in `EBBFLOW_CONF`.
@@ -82,6 +82,11 @@ pub fn open_gpus() -> impl Iterator<Item = (u32, &'static Gpu)> {
     GPUS.iter().filter_map(OnceLock::get).filter(|gpu| gpu.process == std::process::id()).map(|gpu| (gpu.ordinal, gpu))
 }
 
+/// The open pool of `device`, or with `None` all that are open.
+pub fn chosen_gpus(device: Option<u32>) -> impl Iterator<Item = &'static Gpu> {
+    open_gpus().filter(move |(ordinal, _)| device.is_none_or(|device| device == *ordinal)).map(|(_, gpu)| gpu)
+}
+
 /// Sets the mode of pools yet to open, and checks the environment.
 pub fn configure(mode: Option<&str>) -> Result<()> {
     Config::from_env()?;
@@ -123,6 +128,13 @@ impl Gpu {
     pub fn get(ordinal: u32) -> Result<&'static Self> {
         let slot = GPUS.get(ordinal as usize).ok_or_else(|| Error::Unavailable(format!("no device cuda:{ordinal}")))?;
         slot.get().map_or_else(|| Self::open(ordinal, slot), Ok)
+    }
+
+    /// Like [`Gpu::get`], for a call that allocates or that freezes an arena: the thread's tag applies.
+    #[inline]
+    pub fn for_allocating(ordinal: u32) -> Result<&'static Self> {
+        let gpu = Self::get(ordinal)?;
+        crate::sleep::follow_tag(gpu).map(|()| gpu)
     }
 
     #[cold]

@@ -55,7 +55,7 @@ impl Synced {
                 _ => return Err(Error::InvalidArgument(format!("no access {access:?}"))),
             };
             let (address, memory, open) = if let Some(device) = device {
-                let gpu = Gpu::get(device)?;
+                let gpu = Gpu::for_allocating(device)?;
                 // Borrowed even if the pool knows it as one of PyTorch's, because `Lent::end` relies on that.
                 // SAFETY: the caller keeps the handle valid until `end`, and a guard's drop does not use it.
                 let stream = unsafe { Stream::borrow(gpu.pool.device(), stream) };
@@ -80,7 +80,7 @@ impl Synced {
         stream: usize,
     ) -> PyResult<()> {
         without_gil(py, || {
-            let gpu = Gpu::get(device)?;
+            let gpu = Gpu::for_allocating(device)?;
             // SAFETY: the caller says that the handle is valid now, and it is not used afterwards.
             let stream = unsafe { gpu.stream(stream, false) };
             match to_host {

@@ -67,7 +67,9 @@ fn guarded(call: impl FnOnce() -> Result<()>) -> c_int {
     let (status, message) = match catch_unwind(AssertUnwindSafe(call)) {
         Ok(Ok(())) => return OK,
         Ok(Err(ebbflow::Error::OutOfMemory(report))) => (OUT_OF_MEMORY, report.to_string()),
-        Ok(Err(error)) => (if crate::is_out_of_memory(&error) { OUT_OF_MEMORY } else { FAILED }, error.to_string()),
+        Ok(Err(error)) => {
+            (if crate::is_out_of_memory(&error) { OUT_OF_MEMORY } else { FAILED }, crate::describe(&error))
+        }
         Err(_) => (FAILED, "an internal error, printed above".into()),
     };
     // A thread that is exiting has nowhere to keep it.
@@ -81,7 +83,7 @@ extern "C" fn last_error() -> *const c_char {
 
 extern "C" fn alloc(request: &Request, lease: &mut Option<Box<Lease>>, address: &mut u64) -> c_int {
     guarded(|| {
-        let gpu = Gpu::get(request.device)?;
+        let gpu = Gpu::for_allocating(request.device)?;
         // SAFETY: see the module's rule. A borrowed stream is not used after this call.
         let (stream, arena) = unsafe { (gpu.stream(request.stream, request.lasting), request.arena.as_ref()) };
         let block = match (arena, request.address) {
@@ -163,7 +165,7 @@ extern "C" fn grant_peer(device: u32, peer: u32) -> c_int {
 
 extern "C" fn new_arena(device: u32, out: &mut Option<Box<Arena>>) -> c_int {
     guarded(|| {
-        let arena = Gpu::get(device)?.pool.arena()?;
+        let arena = Gpu::for_allocating(device)?.pool.arena()?;
         arena.freeze().map(|()| *out = Some(Box::new(arena)))
     })
 }

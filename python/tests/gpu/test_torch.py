@@ -48,7 +48,7 @@ def run(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "topic", ["memory", "streams", "graphs", "inspection", "training", "sharing", "startup", "pinned"]
+    "topic", ["memory", "streams", "graphs", "inspection", "training", "sharing", "startup", "pinned", "sleeping"]
 )
 def test_topic(run, topic):
     run(CASES / f"{topic}.py")

@@ -7,9 +7,10 @@ use super::release::Heaps;
 use super::routing::Source;
 use super::{Block, Core, Pool};
 use crate::backend::fence::CaptureNotice;
+use crate::backend::stream::StreamKey;
 use crate::{Error, Result, Stream};
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 struct Handle {
     pool: Pool,
@@ -22,6 +23,17 @@ struct Handle {
 /// free and idle, or failing that when the pool next trims or runs short. Dropping does not wait for that.
 #[derive(Clone)]
 pub struct Arena(Arc<Handle>);
+
+/// Refers to an arena without keeping it open.
+#[derive(Clone)]
+pub(super) struct WeakArena(Weak<Handle>);
+
+impl WeakArena {
+    /// Never drop the result under the pool's lock.
+    pub fn upgrade(&self) -> Option<Arena> {
+        self.0.upgrade().map(Arena)
+    }
+}
 
 /// Sends allocations to an arena until it is dropped. Dropping does not block.
 #[must_use = "the route ends when this is dropped"]
@@ -40,6 +52,10 @@ pub struct Capture {
 impl Arena {
     pub(super) fn new(pool: Pool, id: ArenaId) -> Self {
         Self(Arc::new(Handle { pool, id }))
+    }
+
+    pub(super) fn downgrade(&self) -> WeakArena {
+        WeakArena(Arc::downgrade(&self.0))
     }
 
     pub(super) fn core(&self) -> Result<&Core> {
@@ -89,12 +105,19 @@ impl Arena {
 
     /// Keeps every address of the arena mapped, and each stream's freed blocks for that stream alone, until the
     /// arena is dropped. Blocks the host if the arena has freed blocks whose work is unfinished.
+    ///
+    /// If it has no memory yet, it joins the [tag](Pool::tag) that the calling thread is routed to.
     pub fn freeze(&self) -> Result<()> {
+        self.freeze_for(None)
+    }
+
+    fn freeze_for(&self, stream: Option<StreamKey>) -> Result<()> {
         let core = self.core()?;
         if self.id() == MAIN_ARENA {
             return Err(Error::InvalidArgument("the main arena cannot be frozen; make one with Pool::arena".into()));
         }
-        let state = core.home.lock();
+        let mut state = core.home.lock();
+        state.inherit_tag(self.id(), stream)?;
         let in_use = |lane: &super::lanes::Lane| lane.key.arena == self.id() && state.has_holes(lane);
         let must_wait = !state.is_frozen(self.id()) && state.lanes.iter().any(|(_, lane)| in_use(lane));
         drop(state);
@@ -112,8 +135,7 @@ impl Arena {
     /// as the graph may be launched. Graphs that share an arena share its memory, so they must not run at once.
     pub fn begin_capture(&self, origin: Option<&Stream>) -> Result<Capture> {
         let core = self.core()?;
-        origin.map_or(Ok(()), |origin| core.device.check_same(origin.device()))?;
-        self.freeze()?;
+        self.freeze_for(origin.map(|origin| core.identify(origin)).transpose()?.map(|party| party.key))?;
         // Any stream may join the capture, and its earlier frees cannot be fenced once it has.
         core.fence_outstanding(Scope::Everything)?;
         Ok(Capture { _route: self.route(Source::Capture(origin.cloned()))?, _notice: core.device.announce_capture() })

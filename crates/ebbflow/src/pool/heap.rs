@@ -1,6 +1,7 @@
 //! An arena's memory: which pages it has, at which addresses.
 
 use super::policy::SMALL_BLOCK;
+use super::sleep::{Label, Saved};
 use super::views::Views;
 use crate::backend::memory::{Chunk, Mapping, Page, Reservation};
 use crate::fit::{Fit, ListId, Merge};
@@ -34,8 +35,8 @@ impl Class {
 pub(super) enum Backing {
     Page(Mapping),
     Chunk(#[expect(dead_code, reason = "only held")] Chunk),
-    /// The page is gone and its address is kept.
-    Dropped,
+    /// The page is gone and its address is kept. It comes back with what was saved of it, or else as zeros.
+    Dropped(Option<Saved>),
 }
 
 /// One page or chunk, which is the unit of release.
@@ -52,8 +53,15 @@ impl Slot {
         }
     }
 
+    pub fn saved(&self) -> Option<&Saved> {
+        match &self.backing {
+            Backing::Dropped(saved) => saved.as_ref(),
+            _ => None,
+        }
+    }
+
     pub fn held(&self) -> u64 {
-        if matches!(self.backing, Backing::Dropped) { 0 } else { self.len }
+        if matches!(self.backing, Backing::Dropped(_)) { 0 } else { self.len }
     }
 
     pub fn is_chunk(&self) -> bool {
@@ -121,15 +129,17 @@ pub(super) struct ArenaState {
     pub heaps: [Heap; 2],
     pub views: Views,
     pub phase: Phase,
+    pub label: Option<Label>,
+    /// Whether it is asleep, or on its way there. It changes only while the remap gate is shut.
     pub pages_dropped: bool,
-    /// Allocations under way in it, which keep it from being forgotten.
+    /// Calls under way in it, which keep it from being forgotten.
     pub visitors: usize,
 }
 
 impl ArenaState {
     pub fn new(fit: &mut Fit) -> Self {
         let heaps = [Heap::new(fit), Heap::new(fit)];
-        Self { heaps, views: Views::default(), phase: Phase::Open, pages_dropped: false, visitors: 0 }
+        Self { heaps, views: Views::default(), phase: Phase::Open, label: None, pages_dropped: false, visitors: 0 }
     }
 
     pub fn heap(&self, class: Class) -> &Heap {
@@ -142,11 +152,7 @@ impl ArenaState {
 
     /// Whether its free pages may go back to the driver.
     pub fn can_release(&self) -> bool {
-        match self.phase {
-            Phase::Open => !self.pages_dropped,
-            Phase::Frozen => false,
-            Phase::Closed { .. } => true,
-        }
+        self.phase != Phase::Frozen
     }
 
     pub fn slots(&self) -> impl Iterator<Item = (&u64, &Slot)> {

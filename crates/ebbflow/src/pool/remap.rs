@@ -1,138 +1,65 @@
-//! Changes to all of an arena's mappings at once: dropping pages, restoring them, and opening them to peers.
+//! All of an arena's mappings at once: where they are, replacing them, and opening them to peers.
 
-use super::fencing::Scope;
-use super::heap::{ArenaState, Backing};
-use super::release::Heaps;
+use super::Pool;
+use super::heap::{ArenaState, Backing, Slot};
 use super::views::Pane;
-use super::{Arena, Mode, Pool};
-use crate::backend::memory::{Charge, Mapping, Page, Reservation};
+use crate::backend::memory::{Mapping, Page, Reservation};
 use crate::{Device, Error, Result};
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 /// An address that a page is, or is to be, mapped at.
-struct Site {
+pub(super) struct Site {
     reservation: Arc<Reservation>,
-    address: u64,
-    home: Range<u64>,
+    pub address: u64,
+    pub home: Range<u64>,
+}
+
+impl Site {
+    pub fn len(&self) -> u64 {
+        self.home.end - self.home.start
+    }
+
+    pub fn map(&self, page: Arc<Page>, peers: &[u32]) -> Result<Option<(u64, Mapping)>> {
+        Ok(self.reservation.map(self.address, &[page], peers)?.pop().map(|mapping| (self.address, mapping)))
+    }
 }
 
 impl ArenaState {
-    /// The home addresses of its pages, and then their addresses in views.
-    fn sites(&self) -> Vec<Site> {
-        let homes = self.heaps.iter().flat_map(|heap| {
+    /// The home addresses of its pages.
+    pub fn homes(&self) -> impl Iterator<Item = (Site, &Slot)> {
+        self.heaps.iter().flat_map(|heap| {
             heap.slots.iter().filter(|(_, slot)| !slot.is_chunk()).filter_map(|(&address, slot)| {
-                Some(Site { reservation: heap.region_at(address)?.clone(), address, home: address..address + slot.len })
+                let reservation = heap.region_at(address)?.clone();
+                Some((Site { reservation, address, home: address..address + slot.len }, slot))
             })
-        });
-        let panes = self.views.iter().flat_map(|view| {
+        })
+    }
+
+    /// The addresses of its pages in views.
+    pub fn panes(&self) -> impl Iterator<Item = Site> {
+        self.views.iter().flat_map(|view| {
             let site = |pane: &Pane| Site {
                 reservation: view.reservation.clone(),
                 address: pane.address,
                 home: pane.home.clone(),
             };
             view.panes.iter().map(site)
-        });
-        homes.chain(panes).collect()
+        })
     }
 
-    /// Puts `mappings` in their places by address, leaves the other places empty, and returns what was there.
-    fn swap_mappings(&mut self, mut mappings: BTreeMap<u64, Mapping>) -> (Vec<Backing>, Vec<Mapping>) {
-        let slots = self.heaps.iter_mut().flat_map(|heap| &mut heap.slots).map(|(address, slot)| {
-            std::mem::replace(&mut slot.backing, mappings.remove(address).map_or(Backing::Dropped, Backing::Page))
-        });
-        let slots = slots.collect();
+    /// Replaces what is at each address, and returns what was there, to be dropped after unlocking.
+    #[must_use]
+    pub fn swap_mappings(
+        &mut self,
+        mut at_home: impl FnMut(u64) -> Backing,
+        mut in_view: impl FnMut(u64) -> Option<Mapping>,
+    ) -> (Vec<Backing>, Vec<Mapping>) {
+        let slots = self.heaps.iter_mut().flat_map(|heap| &mut heap.slots);
+        let slots = slots.map(|(&address, slot)| std::mem::replace(&mut slot.backing, at_home(address))).collect();
         let panes = self.views.iter_mut().flat_map(|view| &mut view.panes);
-        (slots, panes.filter_map(|pane| std::mem::replace(&mut pane.mapping, mappings.remove(&pane.address))).collect())
+        (slots, panes.filter_map(|pane| std::mem::replace(&mut pane.mapping, in_view(pane.address))).collect())
     }
-}
-
-impl Arena {
-    /// Gives the arena's physical memory back to the driver, and keeps its blocks and their addresses. Their
-    /// contents are lost. Allocating fails until [`Arena::restore_pages`]. Repeating it does nothing.
-    ///
-    /// Blocks the host until the work queued on the device is done.
-    ///
-    /// # Safety
-    /// No block of the arena may be used until its pages are restored, nor read until it is written again.
-    #[allow(unsafe_code)]
-    pub unsafe fn drop_pages(&self) -> Result<()> {
-        let core = self.core()?;
-        core.device.synchronize()?;
-        core.poll(Scope::Everything)?;
-        core.tidy(Heaps::Only(self.id()));
-        let _alone = core.alone();
-        let mut state = core.home.lock();
-        let arena = &mut state.arenas[self.id()];
-        if core.mode != Mode::Pages || arena.slots().any(|(_, slot)| slot.is_chunk()) {
-            return Err(Error::Unsupported("chunks cannot be dropped and keep their addresses".into()));
-        }
-        if arena.slots().filter_map(|(_, slot)| slot.page()).any(|page| page.exports.load(Relaxed) > 0) {
-            return Err(Error::Exported);
-        }
-        arena.pages_dropped = true;
-        let mappings = arena.swap_mappings(BTreeMap::new());
-        state.refresh(core);
-        drop(state);
-        drop(mappings);
-        core.device.retry_leftovers()
-    }
-
-    /// Puts new pages behind the same addresses. On failure nothing has changed, and it can be tried again. If the
-    /// pages were not dropped it does nothing. Blocks the host only to make room, as [`Pool::trim`] does.
-    pub fn restore_pages(&self) -> Result<()> {
-        let core = self.core()?;
-        match self.try_restore_pages() {
-            Err(Error::OutOfMemory(report)) => {
-                core.wait_for_frees()?;
-                core.tidy(Heaps::All);
-                core.ask_neighbours(report.requested, true);
-                self.try_restore_pages()
-            }
-            result => result,
-        }
-    }
-
-    fn try_restore_pages(&self) -> Result<()> {
-        let core = self.core()?;
-        let _alone = core.alone();
-        let state = core.home.lock();
-        let arena = &state.arenas[self.id()];
-        if !arena.pages_dropped {
-            return Ok(());
-        }
-        let (sites, peers) = (arena.sites(), state.peers.clone());
-        let needed: u64 = arena.slots().map(|(_, slot)| slot.len).sum();
-        let fits = state.limit.is_none_or(|limit| core.tally.held() + needed <= limit);
-        drop(state);
-
-        core.device.retry_leftovers()?;
-        if !fits || core.device_room()? < needed {
-            return Err(core.out_of_memory(needed));
-        }
-        let mappings = map_anew(&core.device, &sites, &peers).map_err(|error| core.or_out_of_memory(error, needed))?;
-
-        let mut state = core.home.lock();
-        state.arenas[self.id()].swap_mappings(mappings);
-        state.arenas[self.id()].pages_dropped = false;
-        state.refresh(core);
-        Ok(())
-    }
-}
-
-fn map_anew(device: &Device, sites: &[Site], peers: &[u32]) -> Result<BTreeMap<u64, Mapping>> {
-    let (mut pages, mut mappings) = (BTreeMap::<u64, Arc<Page>>::new(), BTreeMap::new());
-    for Site { reservation, address, home } in sites {
-        let page = match pages.get(&home.start) {
-            Some(page) => page.clone(),
-            None => Page::new(Charge::new(device, home.end - home.start))?,
-        };
-        pages.insert(home.start, page.clone());
-        mappings.extend(reservation.map(*address, &[page], peers)?.into_iter().map(|mapping| (*address, mapping)));
-    }
-    Ok(mappings)
 }
 
 impl Pool {
@@ -151,12 +78,13 @@ impl Pool {
         }
         let peers = [&state.peers[..], &[theirs.ordinal]].concat();
         let mapped = state.arenas.iter().filter(|(_, arena)| !arena.pages_dropped);
-        let sites: Vec<Site> = mapped.flat_map(|(_, arena)| arena.sites()).collect();
+        let sites: Vec<Site> =
+            mapped.flat_map(|(_, arena)| arena.homes().map(|(site, _)| site).chain(arena.panes())).collect();
         drop(state);
 
         core.device.call(|backend| backend.share_chunks(theirs.ordinal))?;
-        for Site { address, home, .. } in &sites {
-            core.device.call(|backend| backend.pages()?.grant_access(*address, home.end - home.start, &peers))?;
+        for site in &sites {
+            core.device.call(|backend| backend.pages()?.grant_access(site.address, site.len(), &peers))?;
         }
         core.home.lock().peers = peers;
         Ok(())

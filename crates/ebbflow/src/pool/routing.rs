@@ -53,7 +53,7 @@ impl Routes {
     }
 
     /// A capture that the stream has `joined` comes before any other route.
-    fn arena_for(&self, stream: Option<StreamKey>, joined: Option<u64>) -> ArenaId {
+    pub fn arena_for(&self, stream: Option<StreamKey>, joined: Option<u64>) -> ArenaId {
         let matches = |(id, source, _): &&(u64, Source, ArenaId)| match source {
             _ if joined.is_some() => joined == Some(*id),
             Source::Stream(key) => stream == Some(*key),

@@ -1,12 +1,213 @@
-//! Dropping an arena's pages and restoring them.
+//! Sleeping and waking: a pool, its tags, or one arena.
 
 use crate::rig::*;
-use ebbflow::sim::{Call, Failure};
-use ebbflow::{Arena, Error, Result};
+use ebbflow::sim::{Call, Failure, Sim};
+use ebbflow::{Amount, Arena, Block, Contents, Device, Error, Pool, Result, Stream, TagStats};
 
 fn sleep(arena: &Arena) -> Result<()> {
     // SAFETY: the simulator reports a use of memory that is gone as a fault.
     unsafe { arena.drop_pages() }
+}
+
+/// With no names, the whole pool.
+fn sleep_tags(pool: &Pool, names: &[&str]) -> Result<()> {
+    // SAFETY: as above.
+    unsafe { if names.is_empty() { pool.sleep() } else { pool.sleep_tags(names) } }
+}
+
+fn stats_of(pool: &Pool, name: &str) -> TagStats {
+    pool.tags().into_iter().find(|tag| tag.name == name).unwrap()
+}
+
+/// Kept, discarded, gathered and small blocks, each with the byte that it holds after a wake. Needs a limit of 26 MiB.
+fn mixture(sim: &Sim, pool: &Pool, stream: &Stream) -> Vec<(Block, u8)> {
+    let mut blocks = vec![(filled(sim, pool, 1000, stream, 9), 9)];
+    let _route = pool.tag("cache", Contents::Discard).unwrap().route_thread().unwrap();
+    blocks.extend(checkerboard(sim, pool, 6, 4 * MIB, stream).into_iter().map(|(block, _)| (block, 0)));
+    blocks.push((filled(sim, pool, 8 * MIB, stream, 8), 0));
+    assert!(pool.stats().pages_remapped > 0);
+    blocks
+}
+
+#[test]
+fn sleep_and_wake_keep_track_of_state() {
+    on_sim_with(
+        |config| config.memory = 8 * GIB,
+        |sim| {
+            let (pool, [stream]) = (pool(sim.device(), ""), streams(sim.device()));
+            let in_tag = |name, contents, bytes| {
+                let _route = pool.tag(name, contents).unwrap().route_stream(&stream).unwrap();
+                [1, 2].map(|byte| filled(sim, &pool, bytes, &stream, byte))
+            };
+            // The simulator really copies what is kept, so that part is small.
+            let [weights, spare] = in_tag("weights", Contents::Keep, 8 * MIB);
+            let cache = in_tag("cache", Contents::Discard, 2 * GIB);
+            assert_eq!(weights.tag().as_deref(), Some("weights"));
+
+            (0..2).for_each(|_| sleep_tags(&pool, &[]).unwrap());
+            assert_eq!((pool.stats().held_bytes, sim.usage().memory, sim.usage().pinned), (0, 0, 16 * MIB));
+            assert!(pool.tags().iter().all(|tag| tag.is_asleep) && weights.is_asleep());
+            assert_eq!(stats_of(&pool, "weights").saved_bytes, 16 * MIB);
+            assert_eq!((stats_of(&pool, "cache").saved_bytes, stats_of(&pool, "cache").asleep_bytes), (0, 4 * GIB));
+            assert!(matches!(pool.alloc(1, &stream), Err(Error::PagesDropped)));
+            drop(spare);
+
+            assert!(sim.occupy(7 * GIB));
+            assert_eq!(refused(pool.wake()).requested, 4 * GIB + 8 * MIB);
+            assert!(sim.usage().memory == 0 && weights.is_asleep() && sim.occupy(0));
+            pool.wake().unwrap();
+            let calls = sim.calls(None);
+            pool.wake().unwrap();
+            assert_eq!((sim.calls(None), sim.usage().memory, sim.usage().pinned), (calls, 4 * GIB + 8 * MIB, 0));
+            expect(sim, &stream, &weights, 1);
+            cache.iter().for_each(|block| expect(sim, &stream, block, 0));
+        },
+    );
+}
+
+#[test]
+fn tags_sleep_and_wake_apart() {
+    on_sim(|sim| {
+        let (pool, [stream]) = (pool(sim.device(), ""), streams(sim.device()));
+        let tag = || pool.tag("weights", Contents::Keep).unwrap();
+        let (first, second) = (tag(), tag());
+        let blocks = [first.alloc(1000, &stream).unwrap(), second.alloc(1000, &stream).unwrap()];
+        assert_eq!(pool.stats().held_bytes, 2 * MIB);
+        blocks.iter().for_each(|block| write(sim, &stream, block, 1));
+        drop((first, second));
+        assert!(matches!(pool.tag("weights", Contents::Discard), Err(Error::InvalidArgument(_))));
+        assert!(matches!(sleep_tags(&pool, &["weights", "wieghts"]), Err(Error::InvalidArgument(_))));
+
+        sleep_tags(&pool, &["weights"]).unwrap();
+        assert_eq!(stats_of(&pool, "weights").saved_bytes, 2048);
+        assert!(matches!(tag().alloc(1, &stream), Err(Error::PagesDropped)));
+        let plain = filled(sim, &pool, 1000, &stream, 2);
+        sleep_tags(&pool, &[Pool::UNTAGGED]).unwrap();
+        pool.wake_tags(&["weights"]).unwrap();
+        assert!(plain.is_asleep() && plain.tag().is_none());
+        blocks.iter().for_each(|block| expect(sim, &stream, block, 1));
+        pool.wake().unwrap();
+        expect(sim, &stream, &plain, 2);
+    });
+}
+
+#[test]
+fn a_graph_joins_its_tag_and_finds_its_free_memory_as_it_left_it() {
+    on_sim(|sim| {
+        let (pool, [stream]) = (pool(sim.device(), ""), streams(sim.device()));
+        let _route = pool.tag("graphs", Contents::Keep).unwrap().route_stream(&stream).unwrap();
+        let arena = pool.arena().unwrap();
+        let capture = arena.begin_capture(Some(&stream)).unwrap();
+        sim.begin_capture(&stream);
+        let address = filled(sim, &pool, 4 * MIB, &stream, 5).address();
+        let graph = sim.end_capture(&stream);
+        assert!(matches!(sleep_tags(&pool, &[]), Err(Error::Capturing(_))));
+        drop(capture);
+        sim.launch(&graph, &stream);
+
+        sleep_tags(&pool, &["graphs"]).unwrap();
+        assert_eq!(sim.usage().memory, 0);
+        assert!(matches!(pool.arena().unwrap().begin_capture(Some(&stream)), Err(Error::PagesDropped)));
+        pool.trim().unwrap();
+        pool.wake().unwrap();
+        expect(sim, &stream, &arena.alloc_at(address, 4 * MIB, &stream).unwrap(), 5);
+        sim.launch(&graph, &stream);
+    });
+}
+
+#[test]
+fn whichever_call_fails_a_sleep_or_a_wake_happens_whole_or_not_at_all() {
+    for (failure, waking) in [Failure::Error, Failure::OutOfMemory].into_iter().flat_map(|f| [(f, false), (f, true)]) {
+        on_sim(move |sim| {
+            let mut refusals = 0;
+            for skip in 0.. {
+                let (pool, [stream]) = (pool(sim.device(), "limit=26MiB"), streams(sim.device()));
+                let blocks = mixture(sim, &pool, &stream);
+                if waking {
+                    sleep_tags(&pool, &[]).unwrap();
+                }
+                sim.fail_after(None, skip, failure);
+                let result = if waking { pool.wake() } else { sleep_tags(&pool, &[]) };
+                let is_last = sim.cancel_failure();
+                assert!(blocks.iter().all(|(block, _)| block.is_asleep() == (result.is_ok() != waking)));
+                if result.is_err() {
+                    refusals += 1;
+                    if waking {
+                        assert_eq!(sim.usage().memory, 0);
+                    } else {
+                        expect(sim, &stream, &blocks[4].0, 8);
+                        sleep_tags(&pool, &[]).unwrap();
+                    }
+                }
+                pool.wake().unwrap();
+                blocks.iter().for_each(|(block, byte)| expect(sim, &stream, block, *byte));
+                pool.trim().unwrap();
+                assert_eq!(sim.usage().pinned, 0);
+                if is_last {
+                    break;
+                }
+            }
+            assert!(refusals > 5 || failure == Failure::OutOfMemory);
+        });
+    }
+}
+
+#[test]
+fn an_export_leaves_every_tag_awake() {
+    on_sim(|sim| {
+        let (pool, [stream]) = (pool(sim.device(), "limit=26MiB"), streams(sim.device()));
+        let blocks = mixture(sim, &pool, &stream);
+        let _export = blocks[1].0.export().unwrap();
+        assert!(matches!(sleep_tags(&pool, &[]), Err(Error::Exported)));
+        assert!(pool.tags().iter().all(|tag| !tag.is_asleep));
+        expect(sim, &stream, &blocks[4].0, 8);
+    });
+}
+
+#[test]
+fn a_wake_keeps_to_the_limit_and_asks_other_pools_for_room() {
+    on_sim_with(
+        |config| config.memory = 256 * MIB,
+        |sim| {
+            let ([pool, other], [stream]) = (["", ""].map(|text| pool(sim.device(), text)), streams(sim.device()));
+            let block = pool.tag("cache", Contents::Discard).unwrap().alloc(192 * MIB, &stream).unwrap();
+            sleep_tags(&pool, &[]).unwrap();
+            drop(filled(sim, &other, 192 * MIB, &stream, 1));
+            pool.set_limit(Some(Amount::Bytes(128 * MIB))).unwrap();
+            assert_eq!((refused(pool.wake()).limit, other.stats().held_bytes), (Some(128 * MIB), 192 * MIB));
+            pool.set_limit(None).unwrap();
+            pool.wake().unwrap();
+            expect(sim, &stream, &block, 0);
+        },
+    );
+}
+
+#[test]
+fn a_wake_waits_for_no_other_stream_and_skips_what_was_freed() {
+    on_sim(|sim| {
+        let (pool, [stream]) = (pool(sim.device(), "limit=26MiB"), streams(sim.device()));
+        let mut blocks = mixture(sim, &pool, &stream);
+        sleep_tags(&pool, &[]).unwrap();
+        let _stall = sim.stall(&stream);
+        blocks.truncate(1);
+        pool.wake().unwrap();
+        assert_eq!((sim.usage().memory, sim.usage().mappings), (2 * MIB, 1));
+    });
+}
+
+#[test]
+fn without_pages_only_an_empty_pool_sleeps() {
+    let device = Device::host();
+    let (pool, [stream]) = (pool(&device, ""), streams(&device));
+    let block = pool.alloc(MIB, &stream).unwrap();
+    let Err(Error::Unsupported(reason)) = sleep_tags(&pool, &[]) else { panic!("chunks in use cannot sleep") };
+    assert!(reason.contains("host cannot map pages"), "{reason}");
+    drop(block);
+    sleep_tags(&pool, &[]).unwrap();
+    assert_eq!(pool.stats().held_bytes, 0);
+    assert!(matches!(pool.alloc(MIB, &stream), Err(Error::PagesDropped)));
+    pool.wake().unwrap();
+    pool.alloc(MIB, &stream).unwrap();
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Recomputes the pool's books from scratch.
 
 use crate::Pool;
-use crate::pool::heap::Class;
+use crate::pool::heap::{Class, Slot};
 
 impl Pool {
     /// Call this only while no other thread is in the pool.
@@ -24,6 +24,8 @@ impl Pool {
                 let vacant: u64 = state.fit.holes(heap.vacant, 0).map(|hole| hole.len()).sum();
                 counted += vacant + heap.slots.values().map(|slot| slot.len).sum::<u64>();
             }
+            let gone = |(_, slot): (_, &Slot)| slot.held() == 0;
+            assert!(arena.slots().all(|slot| gone(slot) == arena.pages_dropped), "an arena is half asleep");
             for pane in arena.views.iter().flat_map(|view| &view.panes) {
                 let home = &arena.heap(Class::Large).slots[&pane.home.start];
                 let page = pane.mapping.as_ref().map(|mapping| std::sync::Arc::as_ptr(&mapping.page));

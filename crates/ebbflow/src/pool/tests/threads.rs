@@ -2,7 +2,7 @@
 
 use crate::sim::{Sim, SimConfig};
 use crate::size::MIB;
-use crate::{Amount, Block, Config, Mode, Pool};
+use crate::{Amount, Block, Config, Contents, Error, Mode, Pool};
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
@@ -48,4 +48,37 @@ fn threads_share_a_tight_pool_without_races_or_false_failures() {
         drop(pool);
         assert_eq!((sim.faults(), sim.usage().memory), (vec![], 0));
     }
+}
+
+#[test]
+fn threads_allocate_and_free_while_others_sleep_and_wake() {
+    let sim = Sim::new(SimConfig::default());
+    let pool = Pool::with_config(sim.device(), &Config::default()).unwrap();
+    let (scratch, stream) = (pool.tag("scratch", Contents::Discard).unwrap(), sim.device().create_stream().unwrap());
+    let kept = pool.alloc(1000, &stream).unwrap();
+    sim.write(&stream, kept.address(), kept.len(), 7);
+    let allocate = || {
+        let (stream, mut blocks) = (sim.device().create_stream().unwrap(), [const { None }; BLOCKS]);
+        for round in 0..2000 {
+            let (large, small) = (|| scratch.alloc((1 + round % 7) * 3 * MIB, &stream), || pool.alloc(512, &stream));
+            match if round % 3 == 0 { small() } else { large() } {
+                Ok(block) => blocks[round as usize % BLOCKS] = Some(block),
+                Err(Error::PagesDropped) => std::thread::yield_now(),
+                Err(error) => panic!("{error}"),
+            }
+        }
+    };
+    #[allow(unsafe_code)]
+    // SAFETY: no block is used until the threads have ended.
+    let nap = || (0..40).for_each(|_| unsafe { pool.sleep() }.and_then(|()| pool.wake()).unwrap());
+    std::thread::scope(|scope| {
+        for _ in 0..2 {
+            scope.spawn(allocate);
+            scope.spawn(nap);
+        }
+    });
+    pool.check_books();
+    sim.expect(&stream, kept.address(), kept.len(), 7);
+    drop((kept, scratch, pool));
+    assert_eq!((sim.faults(), sim.usage().memory, sim.usage().pinned), (vec![], 0, 0));
 }

@@ -5,5 +5,6 @@ mod contexts;
 mod driver;
 mod memory;
 mod process;
+mod sleep;
 mod streams;
 mod transfers;

@@ -1,8 +1,11 @@
 //! Random programs on the simulator, against a plain list of what is live.
 
+mod naps;
+
 use crate::sim::{Failure, FaultKind, Graph, Sim, SimConfig};
 use crate::size::{KIB, MIB};
 use crate::{Amount, Arena, Block, Config, Error, Mode, Pool, Stream};
+use naps::Nap;
 use proptest::prelude::*;
 
 const STREAMS: usize = 4;
@@ -21,6 +24,7 @@ enum Op {
     DropGraph,
     ReplaceArena,
     DropAndRestorePages,
+    Nap(Nap),
     Trim { wait: bool },
     SetLimit(Option<u64>),
     Fail { skip: u64, exhausted: bool },
@@ -44,6 +48,7 @@ fn op() -> impl Strategy<Value = Op> {
         1 => (stream(), prop::collection::vec(size(), 1..5)).prop_map(|(stream, sizes)| Op::Capture { stream, sizes }),
         2 => stream().prop_map(|stream| Op::Launch { stream }),
         1 => prop_oneof![Just(Op::DropGraph), Just(Op::ReplaceArena), Just(Op::DropAndRestorePages)],
+        5 => naps::nap().prop_map(Op::Nap),
         1 => any::<bool>().prop_map(|wait| Op::Trim { wait }),
         1 => prop::option::of(40 * MIB..200 * MIB).prop_map(Op::SetLimit),
         3 => (0..12u64, any::<bool>()).prop_map(|(skip, exhausted)| Op::Fail { skip, exhausted }),
@@ -67,6 +72,8 @@ struct Program {
     /// A failure for the next operation.
     failure: Option<(u64, Failure)>,
     byte: u8,
+    /// The simulator copies byte by byte, so a sleep that would keep more than this is left out.
+    most_saved: u64,
 }
 
 impl Program {
@@ -84,6 +91,7 @@ impl Program {
             Err(Error::OutOfMemory(r)) => assert_eq!(r.live + r.padding + r.cached + r.pending + r.withheld, r.held),
             Err(Error::Driver(_)) if failed => {}
             Err(Error::Unsupported(_)) => {}
+            Err(Error::PagesDropped) if self.pool.tags().iter().any(|tag| tag.is_asleep) => {}
             Err(error) => panic!("{error}"),
         }
         None
@@ -98,7 +106,7 @@ impl Program {
 
     fn take(&mut self, pick: usize) -> Option<Block> {
         let Live { block, stream, byte } = self.live.swap_remove(pick.checked_rem(self.live.len())?);
-        if let Some(stream) = stream {
+        if let Some(stream) = stream.filter(|_| !block.is_asleep()) {
             self.sim.expect(&self.streams[stream], block.address(), block.len(), byte);
         }
         Some(block)
@@ -135,7 +143,7 @@ impl Program {
             Op::ReadOn { pick, stream } => {
                 let Some(pick) = pick.checked_rem(self.live.len()) else { return };
                 let (live, reader) = (&mut self.live[pick], &self.streams[stream]);
-                let Some(writer) = live.stream else { return };
+                let Some(writer) = live.stream.filter(|_| !live.block.is_asleep()) else { return };
                 reader.wait_for(&self.streams[writer].fence().unwrap()).unwrap();
                 live.block.mark_used_on(reader).unwrap();
                 self.sim.expect(reader, live.block.address(), live.block.len(), live.byte);
@@ -154,7 +162,7 @@ impl Program {
             }
             Op::Capture { stream, sizes } => self.capture(&self.streams[stream].clone(), &sizes),
             Op::Launch { stream } => {
-                let Some((graph, _)) = &self.graph else { return };
+                let Some((graph, _)) = self.graph.as_ref().filter(|(_, arena)| !naps::is_asleep(arena)) else { return };
                 // A graph must not overlap its own last launch.
                 self.streams[stream].wait_for(&self.sim.device().fence_all_streams().unwrap().unwrap()).unwrap();
                 self.sim.launch(graph, &self.streams[stream]);
@@ -170,6 +178,7 @@ impl Program {
                     self.graph = None;
                 }
             }
+            Op::Nap(nap) => self.nap(nap),
             Op::Trim { wait } => drop(self.risk(|this| if wait { this.pool.trim() } else { this.pool.trim_idle() })),
             Op::SetLimit(limit) => drop(self.risk(|this| this.pool.set_limit(limit.map(Amount::Bytes)))),
             Op::Fail { skip, exhausted } => {
@@ -203,14 +212,23 @@ impl Program {
 }
 
 /// Runs `ops`, frees everything, and returns the device.
-fn run(config: SimConfig, settings: &Config, ops: Vec<Op>, prepare: impl FnOnce(&Sim)) -> Sim {
+fn run(config: SimConfig, settings: &Config, ops: Vec<Op>, prepare: impl FnOnce(&mut Program)) -> Sim {
     let sim = Sim::new(config);
-    prepare(&sim);
     let pool = Pool::with_config(sim.device(), settings).unwrap();
     let streams = (0..STREAMS).map(|_| sim.device().create_stream().unwrap()).collect();
     let arena = pool.arena().unwrap();
-    let mut program =
-        Program { sim: sim.clone(), pool, arena, streams, live: Vec::new(), graph: None, failure: None, byte: 0 };
+    let mut program = Program {
+        sim: sim.clone(),
+        pool,
+        arena,
+        streams,
+        live: Vec::new(),
+        graph: None,
+        failure: None,
+        byte: 0,
+        most_saved: MIB / 4,
+    };
+    prepare(&mut program);
     for op in ops {
         program.apply(op);
         program.pool.check_books();
@@ -259,22 +277,26 @@ proptest! {
     #[test]
     fn no_program_races_or_leaks(config in device(), settings in settings(), ops in prop::collection::vec(op(), 0..150)) {
         let sim = run(config, &settings, ops, |_| ());
-        prop_assert_eq!(sim.faults(), []);
-        let usage = sim.usage();
-        prop_assert_eq!((usage.pages, usage.mappings, usage.addresses), (0, 0, 0));
+        assert_clean(&sim);
     }
+}
+
+fn assert_clean(sim: &Sim) {
+    assert_eq!(sim.faults(), []);
+    let usage = sim.usage();
+    assert_eq!((usage.pages, usage.mappings, usage.addresses, usage.pinned), (0, 0, 0, 0));
 }
 
 #[test]
 fn the_race_check_fires_when_the_pools_wait_is_removed() {
     let alloc = |stream| Op::Alloc { stream, bytes: 32 * MIB, in_arena: false, aligned: false };
     let settings = Config { limit: Some(Amount::Bytes(32 * MIB)), ..Config::default() };
-    let faults = |prepare: fn(&Sim)| {
+    let faults = |prepare: fn(&mut Program)| {
         let sim = run(SimConfig::default(), &settings, vec![alloc(0), Op::Free { pick: 0 }, alloc(1)], prepare);
         sim.faults().into_iter().map(|fault| fault.kind).collect::<Vec<_>>()
     };
     assert_eq!(faults(|_| ()), []);
-    assert!(faults(Sim::ignore_waits).contains(&FaultKind::Race));
+    assert!(faults(|program| program.sim.ignore_waits()).contains(&FaultKind::Race));
 }
 
 #[test]

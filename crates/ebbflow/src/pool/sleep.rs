@@ -1,1 +1,0 @@
-//! Giving physical memory back to the driver for a while.
