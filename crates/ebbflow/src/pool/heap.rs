@@ -132,6 +132,8 @@ pub(super) struct ArenaState {
     pub label: Option<Label>,
     /// Whether it is asleep, or on its way there. It changes only while the remap gate is shut.
     pub pages_dropped: bool,
+    /// Whether its free pages may go although it is asleep, because nothing can try to move its blocks.
+    pub is_thinning: bool,
     /// Calls under way in it, which keep it from being forgotten.
     pub visitors: usize,
 }
@@ -139,7 +141,15 @@ pub(super) struct ArenaState {
 impl ArenaState {
     pub fn new(fit: &mut Fit) -> Self {
         let heaps = [Heap::new(fit), Heap::new(fit)];
-        Self { heaps, views: Views::default(), phase: Phase::Open, label: None, pages_dropped: false, visitors: 0 }
+        Self {
+            heaps,
+            views: Views::default(),
+            phase: Phase::Open,
+            label: None,
+            pages_dropped: false,
+            is_thinning: false,
+            visitors: 0,
+        }
     }
 
     pub fn heap(&self, class: Class) -> &Heap {
@@ -150,9 +160,9 @@ impl ArenaState {
         &mut self.heaps[class as usize]
     }
 
-    /// Whether its free pages may go back to the driver.
+    /// Whether its free pages may go back to the driver, and its blocks may move.
     pub fn can_release(&self) -> bool {
-        self.phase != Phase::Frozen
+        self.phase != Phase::Frozen && (!self.pages_dropped || self.is_thinning)
     }
 
     pub fn slots(&self) -> impl Iterator<Item = (&u64, &Slot)> {

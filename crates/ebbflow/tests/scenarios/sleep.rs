@@ -2,7 +2,9 @@
 
 use crate::rig::*;
 use ebbflow::sim::{Call, Failure, Sim};
-use ebbflow::{Amount, Arena, Block, Contents, Device, Error, Pool, Result, Stream, TagStats};
+use ebbflow::{
+    Amount, Arena, Block, Config, Contents, Device, Error, HostPool, Pool, Result, Stream, Synced, TagStats,
+};
 
 fn sleep(arena: &Arena) -> Result<()> {
     // SAFETY: the simulator reports a use of memory that is gone as a fault.
@@ -192,6 +194,31 @@ fn a_wake_waits_for_no_other_stream_and_skips_what_was_freed() {
         blocks.truncate(1);
         pool.wake().unwrap();
         assert_eq!((sim.usage().memory, sim.usage().mappings), (2 * MIB, 1));
+    });
+}
+
+#[test]
+fn sleeping_data_stays_put_and_a_wake_spills_other_data() {
+    on_sim(|sim| {
+        let (pool, [stream]) = (pool(sim.device(), "limit=8MiB"), streams(sim.device()));
+        let host = HostPool::plain(&Config::default()).unwrap();
+        let on_device = |byte| {
+            let mut data = Synced::<u8>::new(&host, 512 * KIB as usize).unwrap();
+            sim.write(&stream, data.overwrite_on(.., &pool, &stream).unwrap().address(), 512 * KIB, byte);
+            (data, byte)
+        };
+        let route = pool.tag("weights", Contents::Keep).unwrap().route_thread().unwrap();
+        let all: Vec<_> = (0..8).map(on_device).collect();
+        let mut all: Vec<_> = all.into_iter().step_by(2).collect();
+        drop(route);
+        sleep_tags(&pool, &["weights"]).unwrap();
+        assert_eq!(pool.compact(None).unwrap().moved_blocks, 0);
+
+        all.extend((8..28).map(on_device));
+        assert!(all[..4].iter().all(|(data, _)| data.stats().spills == 0));
+        pool.wake().unwrap();
+        assert!(pool.stats().peak_held_bytes <= 8 * MIB);
+        assert!(all.iter().all(|(data, byte)| data.read(..).unwrap().iter().all(|found| found == byte)));
     });
 }
 

@@ -64,7 +64,9 @@ impl State {
     }
 
     pub(super) fn set_asleep(&mut self, core: &Core, ids: &[ArenaId], asleep: bool) {
-        ids.iter().for_each(|&id| self.arenas[id].pages_dropped = asleep);
+        for &id in ids {
+            (self.arenas[id].pages_dropped, self.arenas[id].is_thinning) = (asleep, false);
+        }
         self.refresh(core);
     }
 }
@@ -87,7 +89,8 @@ impl Chosen<'_> {
             core.tidy(Heaps::Only(id));
         }
 
-        let _alone = core.alone();
+        // Blocks that are being moved or spilled get there first.
+        let (_turn, _alone) = (core.reclaiming.take_turn(), core.alone());
         let ids = self.that_are(false);
         let mut state = core.home.lock();
         state.check_can_sleep(core, &ids)?;

@@ -47,7 +47,7 @@ pub(in crate::pool) struct Label {
 
 impl ArenaState {
     /// The name of its tag.
-    pub fn tag(&self) -> &str {
+    pub(super) fn tag(&self) -> &str {
         self.label.as_ref().map_or(Pool::UNTAGGED, |label| &label.name)
     }
 

@@ -3,6 +3,7 @@
 use super::{Chosen, Saved, finish_on};
 use crate::backend::memory::{Charge, Mapping, Page};
 use crate::pool::heap::{ArenaId, Backing, Class};
+use crate::pool::reclaim::Effort;
 use crate::pool::release::Heaps;
 use crate::pool::remap::Site;
 use crate::pool::state::State;
@@ -37,37 +38,52 @@ impl State {
 impl Chosen<'_> {
     pub fn wake(&self) -> Result<()> {
         let core = self.core;
-        let settled = core.remapping();
-        let asleep = self.that_are(true);
-        if asleep.is_empty() {
+        if !self.thin()? {
             return Ok(());
         }
-        if core.device.is_capturing() {
+        let (mut effort, mut is_first) = (Effort::default(), true);
+        loop {
+            let turns = core.reclaiming.turns_ended();
+            let report = match self.try_wake() {
+                Err(Error::OutOfMemory(report)) => report,
+                result => return result,
+            };
+            if !std::mem::take(&mut is_first)
+                && !core.make_room(&mut effort, &report, (report.requested, None), turns)?
+            {
+                return Err(Error::OutOfMemory(report));
+            }
+            core.wait_for_frees()?;
+            core.tidy(Heaps::All);
+            if report.limit.is_none_or(|limit| core.tally.held() + report.requested <= limit) {
+                // The driver may refuse the last of what it says is free, so this asks for more than is missing.
+                core.ask_neighbours(report.requested, true);
+            }
+        }
+    }
+
+    /// Forgets the sleeping pages and views that nothing needs any more. Returns whether anything is asleep.
+    fn thin(&self) -> Result<bool> {
+        let core = self.core;
+        // This keeps blocks from moving, and other sleeps from being under way.
+        let _turn = core.reclaiming.take_turn();
+        let asleep = self.that_are(true);
+        if !asleep.is_empty() && core.device.is_capturing() {
             return Err(Error::Capturing("waking"));
         }
-        let mut state = core.home.lock();
         for &id in &asleep {
-            if !state.is_frozen(id) {
-                state.idle_all_holes(id);
+            let mut state = core.home.lock();
+            // Another thread may have woken it since.
+            if state.is_frozen(id) || !state.arenas[id].pages_dropped {
+                continue;
             }
-        }
-        drop((state, settled));
-        // Pages and views that nothing needs any more do not come back.
-        for id in asleep {
+            state.idle_all_holes(id);
+            state.arenas[id].is_thinning = true;
+            drop(state);
             core.tidy(Heaps::Only(id));
+            core.home.lock().arenas[id].is_thinning = false;
         }
-        match self.try_wake() {
-            Err(Error::OutOfMemory(report)) => {
-                core.wait_for_frees()?;
-                core.tidy(Heaps::All);
-                if report.limit.is_none_or(|limit| core.tally.held() + report.requested <= limit) {
-                    // The driver may refuse the last of what it says is free, so this asks for more than is missing.
-                    core.ask_neighbours(report.requested, true);
-                }
-                self.try_wake()
-            }
-            result => result,
-        }
+        Ok(!asleep.is_empty())
     }
 
     fn try_wake(&self) -> Result<()> {
