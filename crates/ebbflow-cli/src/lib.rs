@@ -2,11 +2,16 @@
 #![forbid(unsafe_code)]
 
 mod devices;
+mod progress;
 mod replay;
+mod report;
 
 use clap::{Parser, Subcommand};
+use ebbflow::trace::{ReadOptions, ReplayError, Trace};
+use progress::Progress;
 use std::ffi::OsString;
 use std::io::{self, Write};
+use std::path::Path;
 
 /// A GPU and host memory pool that does not fragment.
 #[derive(Parser)]
@@ -24,6 +29,8 @@ enum Command {
     Devices,
     /// Run recorded allocations against the pool and report the memory it held
     Replay(replay::Options),
+    /// Say what holds the memory in a trace, whether ebbflow would have helped, and what to change
+    Report(report::Options),
     /// Run a Python program on the pool (comes with the Python package)
     #[command(disable_help_flag = true)]
     Run {
@@ -38,6 +45,21 @@ struct Failure(u8, String);
 const OUT_OF_MEMORY: u8 = 1;
 const BAD_INPUT: u8 = 2;
 const BROKEN: u8 = 3;
+
+impl Failure {
+    fn about(self, path: &Path) -> Self {
+        Self(self.0, format!("{}: {}", path.display(), self.1))
+    }
+}
+
+impl From<ReplayError> for Failure {
+    fn from(error: ReplayError) -> Self {
+        match error {
+            ReplayError::Pool(error) => error.into(),
+            error => Self(BROKEN, error.to_string()),
+        }
+    }
+}
 
 impl From<ebbflow::Error> for Failure {
     fn from(error: ebbflow::Error) -> Self {
@@ -60,7 +82,13 @@ impl From<io::Error> for Failure {
 
 /// `text` with control characters escaped, so that a file's name or contents cannot drive the terminal.
 fn printable(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() { c.escape_default().to_string() } else { c.to_string() }).collect()
+    // The two ranges reverse the direction of the text after them.
+    let acts = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    text.chars().map(|c| if acts(c) { c.escape_default().to_string() } else { c.to_string() }).collect()
+}
+
+fn name_of(path: &Path) -> String {
+    printable(&path.file_name().unwrap_or(path.as_os_str()).to_string_lossy())
 }
 
 fn complain(text: &str) {
@@ -68,11 +96,23 @@ fn complain(text: &str) {
     let _ = writeln!(io::stderr(), "ebbflow: {}", printable(text));
 }
 
+/// Reads a trace, and says what was assumed.
+fn read_trace(path: &Path, gpu: Option<u32>, progress: &Progress) -> Result<Trace, Failure> {
+    let (mut options, show) = (ReadOptions::default(), |share| progress.show("reading", share));
+    options.gpu = gpu;
+    options.progress = Some(&show);
+    let trace = Trace::read_with(path, options).map_err(|error| Failure(BAD_INPUT, error.to_string()))?;
+    progress.clear();
+    trace.notes().iter().for_each(|note| complain(&format!("{}: note: {note}", path.display())));
+    Ok(trace)
+}
+
 /// Runs the command line `arguments`, the program's name first, and returns the exit status.
 pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let outcome = match Arguments::try_parse_from(arguments).map(|arguments| arguments.command) {
         Ok(Command::Devices) => devices::list(&mut io::stdout()),
         Ok(Command::Replay(options)) => replay::run(&options, &mut io::stdout()),
+        Ok(Command::Report(options)) => report::run(&options, &mut io::stdout()),
         Ok(Command::Run { .. }) => {
             Err(Failure(BAD_INPUT, "run needs the Python package: python -m ebbflow run".into()))
         }

@@ -1,20 +1,25 @@
 //! `ebbflow replay`
 
 use crate::devices::Choice;
-use crate::{BAD_INPUT, BROKEN, Failure, complain, printable};
-use ebbflow::trace::{Pass, Replay, ReplayError, Trace};
-use ebbflow::{Amount, Bytes, Config, Mode, Pool, Stats};
+use crate::progress::Progress;
+use crate::{BAD_INPUT, BROKEN, Failure, name_of, read_trace};
+use ebbflow::trace::{Pass, Replay, Trace};
+use ebbflow::{Amount, Bytes, Config, Mode, Pool, Stats, Stream};
 use std::io::Write;
+use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// RMM logs, plain or gzipped
+    /// RMM logs or PyTorch memory snapshots, plain or gzipped
     #[arg(required = true, value_name = "TRACE")]
     traces: Vec<PathBuf>,
-    /// auto, cuda[:N], host or sim; auto takes a GPU if there is one, else host
+    /// auto, cuda[:N], opencl[:N], host or sim; auto takes a GPU if there is one, else host
     #[arg(long, default_value = "auto")]
     device: Choice,
+    /// Which of a snapshot's GPUs [default: one that ran out of memory, else the busiest]
+    #[arg(long, value_name = "N")]
+    gpu: Option<u32>,
     /// The most memory the pool may hold, such as 12GiB or 80%
     #[arg(long, value_name = "SIZE")]
     limit: Option<Amount>,
@@ -83,19 +88,17 @@ fn write_row(out: &mut impl Write, name: &str, width: usize, cells: &[impl AsRef
     writeln!(out)
 }
 
-fn name_of(path: &Path) -> String {
-    printable(&path.file_name().unwrap_or(path.as_os_str()).to_string_lossy())
-}
-
-fn replay(trace: &Trace, options: &Options, config: &Config) -> Result<Outcome, Failure> {
+fn replay(trace: &Trace, options: &Options, config: &Config, progress: &Progress) -> Result<Outcome, Failure> {
     let (device, sim) = options.device.open()?;
     let pool = Pool::with_config(&device, config)?;
-    let failure = |error| match error {
-        ReplayError::Pool(error) => Failure::from(error),
-        error => Failure(BROKEN, error.to_string()),
-    };
-    let mut replay = Replay::new(trace, &pool, options.verify).map_err(failure)?;
-    let last = (0..options.passes).try_fold(Pass::default(), |_, _| replay.pass()).map_err(failure)?;
+    let (mut replay, len) = (Replay::new(trace, &pool, options.verify)?, trace.events().len());
+    let last = (0..options.passes as usize).try_fold(Pass::default(), |_, pass| {
+        replay.pass_watched(|done, _: &[Stream]| {
+            progress.count("replaying", pass * len + done, options.passes as usize * len);
+            ControlFlow::Continue(())
+        })
+    })?;
+    progress.clear();
     if let Some(fault) = sim.and_then(|sim| sim.faults().into_iter().next()) {
         return Err(Failure(BROKEN, format!("the simulator found a fault: {}", fault.detail)));
     }
@@ -110,10 +113,9 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<(), Failure> {
     }
     let width = options.traces.iter().map(|path| name_of(path).chars().count()).fold("trace".len(), usize::max);
     for (index, path) in options.traces.iter().enumerate() {
-        let trace = Trace::read(path).map_err(|error| Failure(BAD_INPUT, error.to_string()))?;
-        trace.notes().iter().for_each(|note| complain(&format!("{}: note: {note}", path.display())));
-        let outcome = replay(&trace, options, &config)
-            .map_err(|Failure(status, message)| Failure(status, format!("{}: {message}", path.display())))?;
+        let progress = Progress::new();
+        let trace = read_trace(path, options.gpu, &progress)?;
+        let outcome = replay(&trace, options, &config, &progress).map_err(|failure| failure.about(path))?;
         if options.json {
             writeln!(out, "{}", outcome.json(path, options))?;
             continue;

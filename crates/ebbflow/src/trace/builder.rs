@@ -6,7 +6,7 @@ use std::collections::HashMap;
 /// Each stream of a trace becomes a real one, and on the host a thread.
 const MOST_STREAMS: usize = 1 << 16;
 const MOST_EVENTS: usize = 200_000_000;
-const MOST_REFUSALS: usize = 100;
+pub(super) const MOST_REFUSALS: usize = 100;
 const MOST_CLOCK_READINGS: usize = 4096;
 
 /// A request that fails leaves the events as they were.
@@ -95,20 +95,13 @@ impl Builder {
         Ok(())
     }
 
-    /// Asks for the `account` only if the refusal is among those that are kept.
-    pub fn refuse(
-        &mut self,
-        bytes: u64,
-        stream: u64,
-        origin: u32,
-        account: impl FnOnce() -> Option<Account>,
-    ) -> Result<(), String> {
+    pub fn refuse(&mut self, bytes: u64, stream: u64, origin: u32, account: Option<Account>) -> Result<(), String> {
         let (moment, stream, live) = (self.moment(), self.stream(stream)?, self.live_bytes);
         let context = &mut self.trace.context;
         context.refused += 1;
-        if context.refusals.len() < MOST_REFUSALS {
-            context.refusals.push(Refusal { moment, bytes, stream, origin, live, account: account() });
-        }
+        // The last is the one that the program did not survive.
+        context.refusals.truncate(MOST_REFUSALS - 1);
+        context.refusals.push(Refusal { moment, bytes, stream, origin, live, account });
         Ok(())
     }
 

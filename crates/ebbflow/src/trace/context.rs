@@ -87,7 +87,7 @@ pub struct Context {
     pub peak_moment: usize,
     /// How many requests ran out of memory.
     pub refused: u64,
-    /// The first hundred of them.
+    /// The first 99 of them, and the last.
     pub refusals: Vec<Refusal>,
     /// The bytes that the recorded allocator held from each moment on. A plain log has none.
     pub held: Vec<(usize, u64)>,

@@ -3,6 +3,7 @@
 use super::verify::Verifier;
 use super::{Event, Trace};
 use crate::{Block, Error, Pool, Stream};
+use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 /// Why a replay stopped.
@@ -59,16 +60,21 @@ impl<'a> Replay<'a> {
 
     /// Runs the trace once, and frees what is still live. With checks, it blocks the host until they are done.
     pub fn pass(&mut self) -> Result<Pass, ReplayError> {
-        self.pass_watched(|_, _| {})
+        self.pass_watched(|_, _| ControlFlow::Continue(()))
     }
 
     /// Like [`Replay::pass`], and calls `watch` at the start and after each event, with how many events are done
-    /// and the streams.
-    pub fn pass_watched(&mut self, mut watch: impl FnMut(usize, &[Stream])) -> Result<Pass, ReplayError> {
+    /// and the streams. It may end the pass early.
+    pub fn pass_watched(
+        &mut self,
+        mut watch: impl FnMut(usize, &[Stream]) -> ControlFlow<()>,
+    ) -> Result<Pass, ReplayError> {
         let mut slots: Vec<Option<Live>> = std::iter::repeat_with(|| None).take(self.trace.slots()).collect();
         let (before, start, mut number) = (self.pool.stats(), Instant::now(), 0u32);
-        watch(0, &self.streams);
-        for (index, event) in self.trace.events().iter().enumerate() {
+        let mut done = 0;
+        while watch(done, &self.streams).is_continue()
+            && let Some(event) = self.trace.events().get(done)
+        {
             match *event {
                 Event::Alloc { slot, stream, bytes, .. } => {
                     let on = &self.streams[stream as usize];
@@ -83,7 +89,7 @@ impl<'a> Replay<'a> {
                     slots[slot as usize].take().map_or(Ok(()), |live| self.free(live, stream))?;
                 }
             }
-            watch(index + 1, &self.streams);
+            done += 1;
         }
         let (elapsed, after) = (start.elapsed(), self.pool.stats());
         for live in slots.into_iter().flatten() {
@@ -95,7 +101,7 @@ impl<'a> Replay<'a> {
         }
         Ok(Pass {
             allocations: after.allocations - before.allocations,
-            calls: self.trace.events().len() as u64,
+            calls: done as u64,
             driver_calls: after.driver_calls - before.driver_calls,
             pages_remapped: after.pages_remapped - before.pages_remapped,
             elapsed,

@@ -127,7 +127,7 @@ impl Reader {
         match () {
             () if is_alloc => builder.alloc(pointer, bytes, stream, origin),
             () if is_free => builder.free(pointer, bytes, stream),
-            () => builder.refuse(bytes, stream, origin, || account),
+            () => builder.refuse(bytes, stream, origin, account),
         }
     }
 }

@@ -4,7 +4,7 @@ mod books;
 mod entries;
 mod pickle;
 
-use super::builder::Builder;
+use super::builder::{Builder, MOST_REFUSALS};
 use super::{Source, Trace};
 use crate::Bytes;
 use books::{Books, Span};
@@ -53,6 +53,7 @@ struct Walk<'a> {
     /// For each pending block, the moment when it was dropped.
     dropped_at: HashMap<u64, usize>,
     most_held: u64,
+    refusals_left: usize,
     late_frees: u64,
     lost_frees: u64,
 }
@@ -62,8 +63,20 @@ impl<'a> Walk<'a> {
         let (books, mut builder) = (first_books(gpu, private), Builder::default());
         builder.hold(books.held);
         let has_completions = gpu.history.iter().any(|entry| entry.action == Action::FreeCompleted);
+        let refusals_left =
+            gpu.history.iter().filter(|entry| matches!(entry.action, Action::OutOfMemory { .. })).count();
         let (most_held, dropped_at) = (books.held, HashMap::new());
-        Self { books, builder, private, has_completions, dropped_at, most_held, late_frees: 0, lost_frees: 0 }
+        Self {
+            books,
+            builder,
+            private,
+            has_completions,
+            dropped_at,
+            most_held,
+            refusals_left,
+            late_frees: 0,
+            lost_frees: 0,
+        }
     }
 
     fn free(&mut self, entry: &Entry) -> Result<(), String> {
@@ -94,7 +107,12 @@ impl<'a> Walk<'a> {
             }
             Action::FreeRequested | Action::FreeCompleted => return self.free(entry),
             Action::OutOfMemory { device_free } => {
-                let account = || Some(self.books.account(entry.bytes, entry.stream, device_free?, self.most_held));
+                // An account walks all the blocks, so only refusals that will be kept get one.
+                self.refusals_left -= 1;
+                let is_kept = self.refusals_left == 0 || self.builder.trace.context.refusals.len() < MOST_REFUSALS;
+                let account = device_free
+                    .filter(|_| is_kept)
+                    .map(|free| self.books.account(entry.bytes, entry.stream, free, self.most_held));
                 return self.builder.refuse(entry.bytes, entry.stream, entry.origin, account);
             }
             Action::Grow { expandable } => self.books.add(span_of(entry, expandable, self.private)),

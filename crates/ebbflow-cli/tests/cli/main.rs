@@ -1,5 +1,7 @@
 //! The `ebbflow` command, run as a user runs it.
 
+mod report;
+
 use serde_json::Value;
 use std::process::Command;
 

@@ -1,0 +1,123 @@
+//! The page's drawings. They stretch to any width, so their labels are HTML and not SVG.
+
+use super::Report;
+use super::html::Text;
+use super::names::{self, capital, count, share};
+use super::what_if::Point;
+use ebbflow::Bytes;
+use ebbflow::trace::Segment;
+use std::fmt::{Formatter, Result};
+
+/// The height of a drawing, or the width of a segment, in its own units.
+const SCALE: f64 = 1000.0;
+const MOST_TOOLTIPS: usize = 125;
+const MOST_SEGMENTS: usize = 16;
+
+/// The gap between grid lines: a power of two that gives two to five of them.
+fn grid_step(most: u64) -> u64 {
+    (most / 5).max(1).next_power_of_two()
+}
+
+/// Each point is a level stretch, so that no peak is drawn lower than it was.
+fn steps(points: &[Point], top: f64, value: impl Fn(&Point) -> u64) -> String {
+    let (mut path, mut last) = (format!("M0 {SCALE}"), None);
+    for (x, point) in points.iter().enumerate() {
+        let y = (SCALE * (1.0 - value(point) as f64 / top)).round();
+        if last.replace(y) != Some(y) {
+            path += &format!("H{x}V{y}");
+        }
+    }
+    format!("{path}H{}", points.len())
+}
+
+pub fn timeline(f: &mut Formatter<'_>, report: &Report<'_>) -> Result {
+    let (trace, context, points) = (report.trace, report.trace.context(), &report.forecast.points[..]);
+    let most = points.iter().map(|point| point.live.max(point.held).max(point.recorded)).fold(1, u64::max);
+    let (top, width, has_recorded) = (most as f64 * 1.1, points.len(), !context.held.is_empty());
+    let recorded = format!("{} held", capital(names::allocator(trace)));
+    let legend = [
+        ("live", "Live", true),
+        ("recorded", &recorded, has_recorded),
+        ("held", "ebbflow would hold", true),
+        ("peak", "Peak", true),
+        ("failure", "Out of memory", context.refused > 0),
+    ];
+    f.write_str("<p class=\"legend\">")?;
+    for (class, name, _) in legend.into_iter().filter(|entry| entry.2) {
+        write!(f, "<span><i class=\"{class}\"></i>{name}</span> ")?;
+    }
+    write!(f, "</p><div class=\"chart\"><svg viewBox=\"0 0 {width} {SCALE}\" preserveAspectRatio=\"none\" ")?;
+    f.write_str("role=\"img\" aria-label=\"Live and held memory over the run\">")?;
+    write!(f, "<path class=\"live\" d=\"{}V{SCALE}Z\"/>", steps(points, top, |point| point.live))?;
+    if has_recorded {
+        write!(f, "<path class=\"recorded\" d=\"{}\"/>", steps(points, top, |point| point.recorded))?;
+    }
+    write!(f, "<path class=\"held\" d=\"{}\"/>", steps(points, top, |point| point.held))?;
+    let failures = context.refusals.iter().map(|refusal| ("failure", refusal.moment));
+    for (class, moment) in failures.chain([("peak", context.peak_moment)]) {
+        let x = points.partition_point(|point| point.moment <= moment).max(1) as f64 - 0.5;
+        write!(f, "<path class=\"{class}\" d=\"M{x} 0V{SCALE}\"/>")?;
+    }
+    let stride = width.div_ceil(MOST_TOOLTIPS);
+    for (index, stretch) in points.chunks(stride).enumerate() {
+        let most = |value: fn(&Point) -> u64| Bytes(stretch.iter().map(value).fold(0, u64::max));
+        write!(f, "<rect x=\"{}\" width=\"{}\" height=\"{SCALE}\"><title>", index * stride, stretch.len())?;
+        writeln!(f, "From {}\nLive: {}", names::moment(trace, stretch[0].moment), most(|point| point.live))?;
+        if has_recorded {
+            writeln!(f, "{recorded}: {}", most(|point| point.recorded))?;
+        }
+        write!(f, "ebbflow would hold: {}</title></rect>", most(|point| point.held))?;
+    }
+    f.write_str("</svg>")?;
+    for level in (1..=most / grid_step(most)).map(|line| line * grid_step(most)) {
+        let label = Bytes(level).to_string().replace(".00", "");
+        write!(f, "<span style=\"bottom:{:.1}%\">{label}</span>", 100.0 * level as f64 / top)?;
+    }
+    f.write_str("</div><p class=\"axis\">")?;
+    let (first, len) = (context.inherited, trace.events().len() - context.inherited);
+    for done in [0, len / 2, len] {
+        let time = names::time(trace, first + done).unwrap_or_default();
+        write!(f, "<span>{}<br>{time}</span>", count(done as u64, "event"))?;
+    }
+    f.write_str("</p>\n")
+}
+
+pub fn free_bytes(segment: &Segment) -> u64 {
+    segment.holes.iter().map(|&(_, len)| len).sum()
+}
+
+/// The segments with the most free bytes, to scale.
+pub fn segments(f: &mut Formatter<'_>, mut shown: Vec<&Segment>) -> Result {
+    shown.retain(|segment| !segment.holes.is_empty());
+    shown.sort_by_cached_key(|segment| std::cmp::Reverse(free_bytes(segment)));
+    let (others, rest) = (shown.len().saturating_sub(MOST_SEGMENTS), shown.iter().skip(MOST_SEGMENTS));
+    let free_in_others = Bytes(rest.map(|segment| free_bytes(segment)).sum());
+    shown.truncate(MOST_SEGMENTS);
+    let Some(longest) = shown.iter().map(|segment| segment.len).max() else { return Ok(()) };
+    f.write_str(
+        "<p class=\"legend\"><span><i class=\"used\"></i>Live</span> <span><i class=\"hole\"></i>Hole between live blocks</span></p>",
+    )?;
+    f.write_str("<div class=\"segments\">")?;
+    for segment in shown {
+        let (free, len, stream) = (Bytes(free_bytes(segment)), Bytes(segment.len), names::stream(segment.stream));
+        let pool = if segment.private { ", private pool" } else { "" };
+        write!(f, "<span>{free} free of {len} <small>{}{pool}</small></span>", Text(&stream))?;
+        write!(f, "<svg viewBox=\"0 0 {SCALE} 1\" preserveAspectRatio=\"none\" role=\"img\" ")?;
+        write!(f, "aria-label=\"{free} free\" style=\"width:{:.1}%\">", share(segment.len, longest).max(1.0))?;
+        let scaled = |bytes: u64| SCALE * bytes as f64 / segment.len as f64;
+        for &(offset, len) in segment.holes.iter().filter(|&&(_, len)| scaled(len) >= 0.5) {
+            let (x, width) = (scaled(offset), scaled(len));
+            write!(f, "<rect x=\"{x:.1}\" width=\"{width:.1}\" height=\"1\"><title>{}</title></rect>", Bytes(len))?;
+        }
+        f.write_str("</svg>\n")?;
+    }
+    f.write_str("</div>")?;
+    if others > 0 {
+        write!(
+            f,
+            "<p class=\"aside\">{free_in_others} more is free in {}.</p>",
+            count(others as u64, "other segment")
+        )?;
+    }
+    Ok(())
+}
