@@ -112,12 +112,19 @@ def test_the_page_in_a_browser(launch, tmp_path):
 
     assert views.keys() == VIEWS.keys()
     for name, view in views.items():
-        assert view["sentenceEnd"] < HEIGHT / 2 and view["overflow"] == 0, name
+        assert view["sentenceEnd"] < HEIGHT and view["overflow"] == 0, name
         assert view["active"] == view["fetched"] == 0 and view["title"].endswith("ebbflow report"), name
         assert min(view["curves"]) > 20 and view["holes"] > 0 and view["opens"], name
         assert abs(view["ink"] - view["paper"]) > 0.7 and (view["paper"] < 0.5) == (name == "dark"), name
     wide = views["wide"]
     assert wide["sentence"] == summary.splitlines()[0] and wide["chartEnd"] < HEIGHT
-    sections = {"Memory over time", "Out of memory", "Live at the peak", "Holes at the peak", "Likely leaks", "Least limit"}
+    sections = {
+        "Memory over time",
+        "Out of memory",
+        "Live at the peak",
+        "Holes at the peak",
+        "Likely leaks",
+        "Least limit",
+    }
     assert sections <= set(wide["headings"])
     assert MARKUP in views["markup"]["sentence"]

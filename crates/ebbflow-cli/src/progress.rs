@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 const QUIET_AT_FIRST: Duration = Duration::from_millis(400);
 const REFRESH: Duration = Duration::from_millis(100);
 /// Events between two looks at the clock.
-pub const STRIDE: usize = 1 << 12;
+pub const STRIDE: usize = 1 << 10;
 
 pub struct Progress {
     /// When to draw next, if ever.
@@ -32,7 +32,7 @@ impl Progress {
     /// Cheap enough to call for every event.
     #[inline]
     pub fn count(&self, doing: &str, done: usize, of: usize) {
-        if done % STRIDE == 0 {
+        if done.is_multiple_of(STRIDE) {
             self.show(doing, done as f64 / of.max(1) as f64);
         }
     }

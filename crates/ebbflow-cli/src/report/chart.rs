@@ -82,16 +82,12 @@ pub fn timeline(f: &mut Formatter<'_>, report: &Report<'_>) -> Result {
     f.write_str("</p>\n")
 }
 
-pub fn free_bytes(segment: &Segment) -> u64 {
-    segment.holes.iter().map(|&(_, len)| len).sum()
-}
-
 /// The segments with the most free bytes, to scale.
 pub fn segments(f: &mut Formatter<'_>, mut shown: Vec<&Segment>) -> Result {
     shown.retain(|segment| !segment.holes.is_empty());
-    shown.sort_by_cached_key(|segment| std::cmp::Reverse(free_bytes(segment)));
+    shown.sort_by_cached_key(|segment| std::cmp::Reverse(segment.free_bytes()));
     let (others, rest) = (shown.len().saturating_sub(MOST_SEGMENTS), shown.iter().skip(MOST_SEGMENTS));
-    let free_in_others = Bytes(rest.map(|segment| free_bytes(segment)).sum());
+    let free_in_others = Bytes(rest.map(|segment| segment.free_bytes()).sum());
     shown.truncate(MOST_SEGMENTS);
     let Some(longest) = shown.iter().map(|segment| segment.len).max() else { return Ok(()) };
     f.write_str(
@@ -99,7 +95,7 @@ pub fn segments(f: &mut Formatter<'_>, mut shown: Vec<&Segment>) -> Result {
     )?;
     f.write_str("<div class=\"segments\">")?;
     for segment in shown {
-        let (free, len, stream) = (Bytes(free_bytes(segment)), Bytes(segment.len), names::stream(segment.stream));
+        let (free, len, stream) = (Bytes(segment.free_bytes()), Bytes(segment.len), names::stream(segment.stream));
         let pool = if segment.private { ", private pool" } else { "" };
         write!(f, "<span>{free} free of {len} <small>{}{pool}</small></span>", Text(&stream))?;
         write!(f, "<svg viewBox=\"0 0 {SCALE} 1\" preserveAspectRatio=\"none\" role=\"img\" ")?;

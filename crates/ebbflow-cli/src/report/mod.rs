@@ -77,7 +77,7 @@ impl<'a> Report<'a> {
             at_failure: last_failure.map(|refusal| Census::at(trace, refusal.moment)),
             failures,
             leaks: leaks::find(trace),
-            least_limit: simulator.least_limit(forecast.peak_held)?,
+            least_limit: simulator.least_limit(&forecast)?,
             forecast,
         })
     }

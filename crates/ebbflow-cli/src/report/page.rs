@@ -66,7 +66,7 @@ impl Page<'_> {
         let segments = &self.report.trace.context().segments;
         f.write_str("<h2>Holes at the peak</h2>")?;
         html::table(f, &["Allocator", "Held", "In holes", "Largest"])?;
-        let (empty, used): (Vec<&Segment>, _) = segments.iter().partition(|it| chart::free_bytes(it) == it.len);
+        let (empty, used): (Vec<&Segment>, _) = segments.iter().partition(|it| it.free_bytes() == it.len);
         for (segments, kind) in
             [(&used, "with live blocks, which it cannot give back"), (&empty, "wholly free, which it keeps for reuse")]
         {
@@ -94,7 +94,7 @@ impl Page<'_> {
         let (trace, context, failures) = (self.report.trace, self.report.trace.context(), &self.report.failures);
         f.write_str("<h2>Out of memory</h2>")?;
         if failures.is_empty() {
-            return f.write_str("<p>No request failed.</p>");
+            return f.write_str("<p>The trace has no failed request.</p>");
         }
         for failure in failures {
             let (refusal, request) = (failure.refusal, verdict::request(trace, failure));

@@ -87,6 +87,14 @@ fn switch(report: &Report<'_>) -> &'static str {
     }
 }
 
+/// What PyTorch merely caches would not have made it run out, which is only fair to say.
+fn releasable(trace: &Trace) -> String {
+    match trace.context().segments.iter().filter(|it| it.free_bytes() == it.len).map(|it| it.len).sum() {
+        0 => String::new(),
+        bytes => format!(" At the peak PyTorch could have given back {} if pressed.", Bytes(bytes)),
+    }
+}
+
 /// The sentence, what holds the memory, whether ebbflow would have helped, and what to change.
 type Words = [String; 4];
 
@@ -149,18 +157,23 @@ fn without_failure(report: &Report<'_>) -> Words {
     let (held, least) = (Bytes(report.forecast.peak_held), limit(&report.least_limit));
     let fits = format!("ebbflow would hold {held}, and fits under a limit of {least}");
     let keep_less = format!("To need less, keep less live{}.", shrink(census));
+    let has_history = context.inherited < report.trace.events().len();
     let (ending, help, change) = match report.recorded_peak().map(Bytes) {
         _ if context.source == Source::Recording => {
             (format!("the run fits under a limit of {least}"), "The run was on ebbflow already.".into(), keep_less)
         }
-        Some(theirs) if context.inherited == report.trace.events().len() => (
+        Some(theirs) if !has_history => (
             format!("PyTorch held {theirs}"),
             format!("Without a history there is no telling. PyTorch held {theirs}; for these blocks {fits}."),
             "Call torch.cuda.memory._record_memory_history() at the start, and take the snapshot again.".into(),
         ),
         Some(theirs) if share(theirs.0.saturating_sub(held.0), theirs.0) >= WORTHWHILE => (
             format!("PyTorch held {theirs} where ebbflow would hold {held}"),
-            format!("Yes, by {}. PyTorch held up to {theirs}; {fits}.", Bytes(theirs.0 - held.0)),
+            format!(
+                "Yes, by {}. PyTorch held up to {theirs}; {fits}.{}",
+                Bytes(theirs.0 - held.0),
+                releasable(report.trace)
+            ),
             format!("{} {keep_less}", switch(report)),
         ),
         Some(theirs) => (
@@ -174,8 +187,10 @@ fn without_failure(report: &Report<'_>) -> Words {
             keep_less,
         ),
     };
-    let holds = format!("At the peak {}. That is {} in all.", holding(census), count(census.blocks, "block"));
-    [format!("Nothing ran out of memory: at the peak {}, and {ending}.", holding(census)), holds, help, change]
+    let (opening, when) =
+        if has_history { ("No request failed", "at the peak") } else { ("There is no history", "at the end") };
+    let holds = format!("{} {}. That is {} in all.", capital(when), holding(census), count(census.blocks, "block"));
+    [format!("{opening}: {when} {}, and {ending}.", holding(census)), holds, help, change]
 }
 
 impl Verdict {
@@ -208,7 +223,7 @@ impl Verdict {
         figures.extend(report.recorded_peak().map(|held| (recorded, Bytes(held).to_string())));
         figures.push(("ebbflow would hold".into(), Bytes(report.forecast.peak_held).to_string()));
         figures.push(("Least limit".into(), limit(&report.least_limit)));
-        figures.push(("Out of memory".into(), count(context.refused, "time")));
+        figures.push(("Failed requests".into(), names::digits(context.refused)));
         let answers =
             [("What holds the memory?", holds), ("Would ebbflow have helped?", help), ("What to change?", change)];
         Self { sentence, answers, figures }

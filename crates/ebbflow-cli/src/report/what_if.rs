@@ -7,6 +7,7 @@ use crate::{BAD_INPUT, Failure};
 use ebbflow::trace::{Replay, ReplayError, Trace};
 use ebbflow::{Amount, Bytes, Config, Error, OutOfMemory, Pool, Stream};
 use std::ops::ControlFlow::{self, Break, Continue};
+use std::time::{Duration, Instant};
 
 /// The simulator keeps a record of every page.
 const MOST_LIVE: u64 = 16 << 40;
@@ -15,10 +16,9 @@ const IMPOSSIBLE: u64 = 1 << 60;
 /// The smallest page, so a limit between two steps allows no more than the lower.
 const STEP: u64 = 2 << 20;
 const MOST_POINTS: usize = 1000;
-/// The search for the least limit stops after this much work, counted so that its result is repeatable.
-const SEARCH_BUDGET: u64 = 150_000_000;
-/// The work of a simulated driver call, where a request is 1.
-const DRIVER_CALL: u64 = 20;
+/// The search for the least limit may take this long, or as long as this many runs with no limit.
+const SEARCH_TIME: Duration = Duration::from_secs(20);
+const SEARCH_RUNS: u32 = 5;
 
 /// The highest figures over a stretch of the history.
 #[derive(Clone, Copy, Default)]
@@ -36,6 +36,7 @@ pub struct Forecast {
     /// Evenly spaced, from the start of the history.
     pub points: Vec<Point>,
     pub peak_held: u64,
+    elapsed: Duration,
     /// The pool's books when the most is live.
     pub at_peak: Option<Box<OutOfMemory>>,
 }
@@ -80,7 +81,7 @@ impl<'a> Simulator<'a> {
     }
 
     pub fn forecast(&self) -> Result<Forecast, Failure> {
-        let (pool, context) = (pool(None)?, self.trace.context());
+        let (pool, context, start) = (pool(None)?, self.trace.context(), Instant::now());
         let moments = self.trace.events().len() + 1 - context.inherited;
         let (mut points, mut at_peak) = (Vec::<Point>::new(), None);
         let (mut changes, mut recorded) = (context.held.iter().peekable(), 0);
@@ -106,7 +107,7 @@ impl<'a> Simulator<'a> {
             }
             Continue(())
         })?;
-        Ok(Forecast { points, peak_held: pool.stats().peak_held_bytes, at_peak })
+        Ok(Forecast { points, peak_held: pool.stats().peak_held_bytes, elapsed: start.elapsed(), at_peak })
     }
 
     /// Makes each failed request again, in the memory that the run had. Where that is unknown it had at least its peak.
@@ -130,15 +131,13 @@ impl<'a> Simulator<'a> {
         })?)
     }
 
-    /// Whether the trace fits under `limit`, or `None` if the `budget` ran out.
-    fn fits(&self, limit: u64, budget: &mut u64) -> Result<Option<bool>, Failure> {
-        let (pool, mut reached, allowed) = (pool(Some(limit))?, 0, *budget);
-        let left = |moment: usize| allowed.saturating_sub(moment as u64 + pool.stats().driver_calls * DRIVER_CALL);
-        let outcome = self.run(&pool, &format!("trying a limit of {}", Bytes(limit)), |moment, _| {
+    /// Whether the trace fits under `limit`, or `None` if the `deadline` came first.
+    fn fits(&self, limit: u64, deadline: Instant) -> Result<Option<bool>, Failure> {
+        let mut reached = 0;
+        let outcome = self.run(&pool(Some(limit))?, &format!("trying a limit of {}", Bytes(limit)), |moment, _| {
             reached = moment;
-            if moment % STRIDE == 0 && left(moment) == 0 { Break(()) } else { Continue(()) }
+            if moment.is_multiple_of(STRIDE) && Instant::now() > deadline { Break(()) } else { Continue(()) }
         });
-        *budget = left(reached);
         match outcome {
             Ok(()) => Ok((reached == self.trace.events().len()).then_some(true)),
             Err(ReplayError::Pool(Error::OutOfMemory(_))) => Ok(Some(false)),
@@ -146,14 +145,14 @@ impl<'a> Simulator<'a> {
         }
     }
 
-    /// Bisects between the live peak and `peak_held`, which is what the pool holds with no limit.
-    pub fn least_limit(&self, peak_held: u64) -> Result<LeastLimit, Failure> {
+    /// Bisects between the live peak and what the pool holds with no limit.
+    pub fn least_limit(&self, forecast: &Forecast) -> Result<LeastLimit, Failure> {
         // In steps. All below `low` are too few, and `high` is enough once it has been tried.
-        let (mut low, mut high) = (self.trace.context().peak_live.div_ceil(STEP), peak_held.div_ceil(STEP));
-        let (mut budget, mut is_tried) = (SEARCH_BUDGET, false);
+        let (mut low, mut high) = (self.trace.context().peak_live.div_ceil(STEP), forecast.peak_held.div_ceil(STEP));
+        let (deadline, mut is_tried) = (Instant::now() + SEARCH_TIME.max(forecast.elapsed * SEARCH_RUNS), false);
         while low < high || !is_tried {
             let middle = low.midpoint(high);
-            match self.fits(middle * STEP, &mut budget)? {
+            match self.fits(middle * STEP, deadline)? {
                 Some(true) => (high, is_tried) = (middle, true),
                 // A limit changes where blocks go, so even what was enough without one may not be.
                 Some(false) if middle == high => (low, high) = (high + 1, high + 1 + high / 64),

@@ -67,6 +67,13 @@ pub struct Segment {
     pub holes: Vec<(u64, u64)>,
 }
 
+impl Segment {
+    /// The bytes in its holes.
+    pub fn free_bytes(&self) -> u64 {
+        self.holes.iter().map(|&(_, len)| len).sum()
+    }
+}
+
 /// What is known about the recorded run. A moment is a count of events done.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]

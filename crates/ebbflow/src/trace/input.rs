@@ -43,7 +43,8 @@ impl<R: Read, F: FnMut(u64) -> Result<(), String>> Read for Metered<R, F> {
     }
 }
 
-/// UTF-16 as UTF-8, which is how PowerShell and Excel's "Unicode text" save. Only the basic plane is kept.
+/// UTF-16 as UTF-8, which is how PowerShell and Excel's "Unicode text" save. A log's values are all ASCII, so it
+/// does no harm that a surrogate pair may be split between two reads.
 struct Utf16<R> {
     input: R,
     unit: fn([u8; 2]) -> u16,

@@ -96,8 +96,11 @@ fn find_header(lines: &mut Lines<impl BufRead>) -> Result<(Fields, [usize; 4]), 
 }
 
 impl Reader {
-    /// `is_whole` says that the line had its ending.
-    fn add_row(&mut self, is_whole: bool) -> Result<(), String> {
+    fn add_row(&mut self, lines: &Lines<impl BufRead>) -> Result<(), String> {
+        if lines.line.is_empty() {
+            return Ok(());
+        }
+        self.fields.split(&lines.line);
         let (fields, builder) = (&self.fields, &mut self.builder);
         let row = self.positions.map(|position| fields.get(position));
         let is_blank = row[0].is_empty() && (0..fields.record.len()).all(|position| fields.get(position).is_empty());
@@ -105,7 +108,7 @@ impl Reader {
             return Ok(());
         }
         let field = |index: usize| match &*row[index] {
-            "" => Err(format!("no {}", COLUMNS[index])),
+            "" => Err(format!("there is no {} in {:?}", COLUMNS[index], clip(&String::from_utf8_lossy(&lines.line)))),
             value => Ok(value),
         };
         let action = field(0)?;
@@ -118,7 +121,7 @@ impl Reader {
         let (bytes, stream) = (self.sizes.read(field(2)?)?, cells::handle("stream", field(3)?)?);
         let known = &builder.trace.context.stream_handles;
         let is_start_of = |&whole: &u64| stream != 0 && (1..16).any(|digits| whole >> (4 * digits) == stream);
-        if !is_whole && !known.contains(&stream) && known.iter().any(is_start_of) {
+        if !lines.complete && !known.contains(&stream) && known.iter().any(is_start_of) {
             return Err("the stream is the start of another".into());
         }
         self.rows += 1;
@@ -144,8 +147,7 @@ pub(super) fn read(input: impl BufRead, notes: Notes) -> Result<Trace, Complaint
     }
     let mut first_rounded = None;
     while lines.advance()? {
-        reader.fields.split(&lines.line);
-        match reader.add_row(lines.complete) {
+        match reader.add_row(&lines) {
             Ok(()) => {}
             Err(cause) if lines.complete => return Err((Some(lines.number), cause)),
             Err(cause) => reader.builder.note(format!("line {} is cut off and is skipped: {cause}", lines.number)),

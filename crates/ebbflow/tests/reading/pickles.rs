@@ -50,12 +50,16 @@ fn pickles_past_the_limits_are_refused() {
     assert_refused(pickle([b"]".repeat(100_000), b"a".repeat(99_999)].concat()), "64 levels of nesting");
     assert_refused(pickle(b"\x8d\xff\xff\xff\xff\xff\xff\xff\x7f"), "longer than the limit");
     assert_refused(pickle(b"]r\xff\xff\xff\xff"), "out of order");
+}
 
-    // One entry with 20,000 frames, 20,000 times over.
+#[test]
+fn shared_references_are_read_once_or_refused() {
     let shared = |item: Item, key: u8| [item, vec![b'q', key], [b'h', key].repeat(20_000)].concat();
+    let history = |entry| pickle(dict(&[("device_traces", list(&[list(&[shared(entry, 1)])]))]));
     let frames = list(&[shared(dict(&[("filename", text("a.py"))]), 0)]);
-    let entry = dict(&[("action", text("alloc")), ("addr", number(1)), ("size", number(1)), ("frames", frames)]);
-    assert_refused(pickle(dict(&[("device_traces", list(&[list(&[shared(entry, 1)])]))])), "shared references");
+    let entry = [("action", text("alloc")), ("addr", number(1)), ("size", number(1)), ("frames", frames)];
+    assert_eq!(read(history(dict(&entry))).unwrap().events().len(), 40_001);
+    assert_refused(history(dict(&vec![("action", text("snapshot")); 20_000])), "shared references");
 }
 
 #[test]

@@ -43,6 +43,8 @@ pub(super) struct Gpu {
     pub origins: Origins,
     /// Each dictionary that has been read as a frame: its number, and whether it is Python's.
     frames: HashMap<u32, (u32, bool)>,
+    /// The origin of each list that has been read as a stack.
+    stacks: HashMap<u32, u32>,
 }
 
 fn number(value: Option<Value<'_>>, key: &str) -> Result<u64, String> {
@@ -133,12 +135,18 @@ impl Gpu {
 
     /// Where there are Python frames, those of C++ between them are left out.
     fn origin(&mut self, frames: Option<Value<'_>>) -> Result<u32, String> {
-        let Some(frames) = frames.map(Value::list).transpose()?.flatten() else { return Ok(0) };
+        let Some(list) = frames else { return Ok(0) };
+        if let Some(&origin) = self.stacks.get(&list.id) {
+            return Ok(origin);
+        }
+        let Some(frames) = list.list()? else { return Ok(0) };
         let frames = frames.map(|frame| self.frame(frame)).collect::<Result<Vec<_>, _>>()?;
         let has_python = frames.iter().any(|&(_, is_python)| is_python);
         let kept = frames.iter().filter(|&&(_, is_python)| is_python == has_python);
         let stack = self.origins.stack(kept.map(|&(number, _)| number).collect())?;
-        self.origins.origin(0, stack)
+        let origin = self.origins.origin(0, stack)?;
+        self.stacks.insert(list.id, origin);
+        Ok(origin)
     }
 
     fn add_segment(&mut self, segment: Value<'_>) -> Result<(), String> {
