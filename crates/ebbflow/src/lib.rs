@@ -19,6 +19,8 @@
 
 mod backend;
 mod buffer;
+#[cfg(feature = "cudarc")]
+pub mod cudarc;
 mod error;
 mod fit;
 mod host;

@@ -2,7 +2,7 @@
 
 use super::api::{Api, Handle, driver};
 use super::context::{self, Context};
-use super::{Cuda, paging};
+use super::{Cuda, Owner, paging};
 use crate::backend::{PageFeatures, lock};
 use crate::{Device, DeviceInfo, DeviceKind, Error, Result};
 use std::collections::BTreeMap;
@@ -36,7 +36,7 @@ pub(crate) fn primary(ordinal: u32) -> Result<Device> {
     let mut device = 0;
     // SAFETY: writes one integer.
     unsafe { driver!(api, cuDeviceGet(&mut device, ordinal as c_int)) }?;
-    let device = describe(api, device, None)?;
+    let device = describe(api, device, None, None)?;
     open.insert(ordinal, device.clone());
     Ok(device)
 }
@@ -51,7 +51,7 @@ pub(crate) fn current() -> Result<Device> {
     let mut device = 0;
     // SAFETY: writes one integer.
     unsafe { driver!(api, cuCtxGetDevice(&mut device)) }?;
-    describe(api, device, Some(handle))
+    describe(api, device, Some(handle), None)
 }
 
 /// The NUMA node of the GPU's PCI slot, where the system says.
@@ -63,7 +63,12 @@ pub(super) fn host_node(api: &Api, device: c_int) -> Option<u32> {
     std::fs::read_to_string(format!("/sys/bus/pci/devices/{slot}/numa_node")).ok()?.trim().parse().ok()
 }
 
-fn describe(api: &'static Api, device: c_int, context: Option<Handle>) -> Result<Device> {
+pub(super) fn describe(
+    api: &'static Api,
+    device: c_int,
+    context: Option<Handle>,
+    owner: Option<Owner>,
+) -> Result<Device> {
     let has = |attribute| {
         let mut value = 0;
         // SAFETY: writes one integer. An old driver refuses attributes that it does not know.
@@ -96,5 +101,6 @@ fn describe(api: &'static Api, device: c_int, context: Option<Handle>) -> Result
         reads_pinned: has(READS_PINNED_IN_PLACE),
         context: Context::new(api, device, context),
         kernels: Default::default(),
+        _owner: owner,
     })))
 }

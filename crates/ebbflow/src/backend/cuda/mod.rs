@@ -3,6 +3,8 @@
 //! Stream and event handles are valid by construction: ebbflow made them, or the caller vouched for them
 //! in an `unsafe` constructor.
 
+#[cfg(feature = "cudarc")]
+pub(crate) mod adopted;
 mod api;
 mod context;
 mod discover;
@@ -18,13 +20,17 @@ use super::{Backend, CaptureState, HostJob, PageFeatures, Paging, RawEvent, RawS
 use crate::{DeviceInfo, Result};
 use api::{CAPTURE_IMPLICIT, NOT_READY, PEER_ACCESS_ALREADY_ENABLED, driver};
 use context::Context;
+use std::any::Any;
 use std::ffi::{c_int, c_uint, c_void};
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 const NON_BLOCKING_STREAM: c_uint = 1;
 const UNTIMED_EVENT: c_uint = 2;
 const CAPTURE_ACTIVE: c_int = 1;
 const ALIGNMENT: u64 = 512;
+
+type Owner = Arc<dyn Any + Send + Sync>;
 
 struct Cuda {
     info: DeviceInfo,
@@ -33,6 +39,8 @@ struct Cuda {
     reads_pinned: bool,
     context: Context,
     kernels: kernels::Kernels,
+    /// Keeps an adopted context alive.
+    _owner: Option<Owner>,
 }
 
 impl Backend for Cuda {
