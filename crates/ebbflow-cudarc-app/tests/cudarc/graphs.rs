@@ -30,6 +30,7 @@ fn a_graph_keeps_its_addresses_until_its_last_replay_ends() {
 
     let outside = rig.filled(1024 * MIB, 9);
     rig.pool.trim().unwrap();
+    rig.pool.compact(None).unwrap();
     assert_eq!(graph.arena().held_bytes(), 48 * MIB as u64);
     (0..1000).for_each(|_| launch(&graph));
     drop(graph);
