@@ -1,7 +1,7 @@
 //! Contexts and streams.
 
 use crate::rig::*;
-use cudarc::driver::CudaContext;
+use cudarc::driver::{CudaContext, result};
 use ebbflow::cudarc::{device, stream};
 use ebbflow::{Buffer, Device, Error, Pool};
 use std::sync::Arc;
@@ -62,4 +62,14 @@ fn a_buffer_is_ordered_across_the_per_thread_streams_that_it_is_lent_to() {
     stream.memset_zeros(&mut buffer.lend_mut(&stream).unwrap()).unwrap();
     let read = || stream.clone_dtoh(&buffer.lend(&stream).unwrap()).unwrap();
     assert!(std::thread::scope(|scope| scope.spawn(read).join().unwrap()) == vec![0; MIB]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn letting_go_of_another_contexts_stream_leaves_the_callers_context_current() {
+    let rig = Rig::new("");
+    stream(&CudaContext::new_non_primary(0, 0).unwrap().new_stream().unwrap()).unwrap();
+    rig.context.bind_to_thread().unwrap();
+    stream(&rig.stream).unwrap();
+    assert_eq!(result::ctx::get_current().unwrap(), Some(rig.context.cu_ctx()));
 }

@@ -55,6 +55,11 @@ pub fn stream(stream: &Arc<CudaStream>) -> Result<Stream> {
         }
         ours
     });
-    drop((adopted, forgotten));
+    drop(adopted);
+    if !forgotten.is_empty() {
+        // cudarc makes a stream's context current to destroy it, and cuBLAS relies on the current one.
+        drop(forgotten);
+        stream.context().record_err(stream.context().bind_to_thread());
+    }
     Ok(ours)
 }
