@@ -1,6 +1,6 @@
 //! Trains a small network on ebbflow's memory, and checks it against plain Rust.
 //!
-//! `cargo run --example train -- [host|cuda]`
+//! `cargo run --example train -- [host|cuda|opencl]`
 
 mod training;
 
@@ -11,7 +11,9 @@ fn main() -> training::Outcome<()> {
         None => Device::auto(),
         Some("host") => Device::host(),
         Some("cuda") => Device::cuda(0)?,
-        Some(other) => return Err(format!("{other:?} is neither host nor cuda").into()),
+        #[cfg(feature = "opencl")]
+        Some("opencl") => Device::opencl(0)?,
+        Some(other) => return Err(format!("{other:?} is not host, cuda or opencl").into()),
     };
     let report = training::run(&device)?;
     for (step, (loss, expected)) in report.losses.iter().zip(&report.expected).enumerate().step_by(20) {

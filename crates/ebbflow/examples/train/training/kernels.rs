@@ -1,7 +1,9 @@
-//! Three kernels, as host jobs or as the PTX in `kernels.ptx`.
+//! Three kernels, as host jobs, as the PTX in `kernels.ptx` or as the OpenCL C in `kernels.cl`.
 
 use super::Outcome;
 use super::cuda::Module;
+#[cfg(feature = "opencl")]
+use super::opencl::Program;
 use ebbflow::{DeviceKind, Stream};
 use std::ffi::CStr;
 
@@ -31,30 +33,40 @@ impl Matrix {
     }
 }
 
+enum Code {
+    Host,
+    Cuda(Module),
+    #[cfg(feature = "opencl")]
+    OpenCl(Program),
+}
+
 /// Every kernel needs its matrices lent to the stream, with shapes that fit. Only a product's factors may be
 /// transposed, and they must not overlap `out`.
 pub struct Kernels {
     stream: Stream,
-    module: Option<Module>,
+    code: Code,
 }
 
 impl Kernels {
     pub fn new(stream: &Stream) -> Outcome<Self> {
-        let module = match stream.device().info() {
-            info if info.kind == DeviceKind::Cuda => Some(Module::load(info.ordinal, include_str!("kernels.ptx"))?),
-            info if info.kind == DeviceKind::Host => None,
-            info => return Err(format!("there are no kernels for {}", info.name).into()),
+        let info = stream.device().info();
+        let code = match info.kind {
+            DeviceKind::Host => Code::Host,
+            DeviceKind::Cuda => Code::Cuda(Module::load(info.ordinal, include_str!("kernels.ptx"))?),
+            #[cfg(feature = "opencl")]
+            DeviceKind::OpenCl => Code::OpenCl(Program::build(stream.device(), include_str!("kernels.cl"))?),
+            _ => return Err(format!("there are no kernels for {}", info.name).into()),
         };
-        Ok(Self { stream: stream.clone(), module })
+        Ok(Self { stream: stream.clone(), code })
     }
 
     /// `out += scale * a · b`
     pub unsafe fn add_product(&self, out: Matrix, a: Matrix, b: Matrix, scale: f32) -> Outcome<()> {
         let ([a_row, a_column], [b_row, b_column], bits) = (a.strides, b.strides, scale.to_bits().into());
-        let arguments = [a.address, b.address, bits, out.columns, a.columns, a_row, a_column, b_row, b_column];
+        let values = [bits, out.columns, a.columns, a_row, a_column, b_row, b_column];
         // SAFETY: the caller vouches for the matrices.
         unsafe {
-            self.launch(c"add_product", out, &arguments, move |row, column| {
+            self.launch(c"add_product", out, &[a, b], &values, move |row, column| {
                 let sum: f32 = (0..a.columns).map(|k| *a.at(row, k) * *b.at(k, column)).sum();
                 *out.at(row, column) += scale * sum;
             })
@@ -65,7 +77,7 @@ impl Kernels {
     pub unsafe fn add_scaled(&self, out: Matrix, a: Matrix, scale: f32) -> Outcome<()> {
         // SAFETY: the caller vouches for the matrices.
         unsafe {
-            self.launch(c"add_scaled", out, &[a.address, scale.to_bits().into()], move |row, column| {
+            self.launch(c"add_scaled", out, &[a], &[scale.to_bits().into()], move |row, column| {
                 *out.at(row, column) += scale * *a.at(row, column);
             })
         }
@@ -75,7 +87,7 @@ impl Kernels {
     pub unsafe fn gate(&self, out: Matrix, a: Matrix) -> Outcome<()> {
         // SAFETY: the caller vouches for the matrices.
         unsafe {
-            self.launch(c"gate", out, &[a.address], move |row, column| {
+            self.launch(c"gate", out, &[a], &[], move |row, column| {
                 if *a.at(row, column) <= 0.0 {
                     *out.at(row, column) = 0.0;
                 }
@@ -88,15 +100,30 @@ impl Kernels {
         &self,
         name: &CStr,
         out: Matrix,
-        arguments: &[u64],
+        inputs: &[Matrix],
+        values: &[u64],
         on_host: impl Fn(u64, u64) + Send + 'static,
     ) -> Outcome<()> {
         let count = out.rows * out.columns;
-        let Some(module) = &self.module else {
-            let job = move || (0..count).for_each(|index| on_host(index / out.columns, index % out.columns));
-            return Ok(self.stream.run_on_host(job)?);
-        };
-        // SAFETY: every kernel takes these two parameters and then its own.
-        unsafe { module.launch(name, count, &mut [&[out.address, count], arguments].concat(), &self.stream) }
+        match &self.code {
+            Code::Host => {
+                let job = move || (0..count).for_each(|index| on_host(index / out.columns, index % out.columns));
+                Ok(self.stream.run_on_host(job)?)
+            }
+            Code::Cuda(module) => {
+                let inputs: Vec<_> = inputs.iter().map(|input| input.address).collect();
+                // SAFETY: every kernel takes these two parameters, its inputs and then its values.
+                unsafe {
+                    module.launch(name, count, &mut [&[out.address, count], &inputs[..], values].concat(), &self.stream)
+                }
+            }
+            #[cfg(feature = "opencl")]
+            Code::OpenCl(program) => {
+                let buffer = |of: &Matrix| self.stream.device().cl_mem_at(of.address, 4 * of.rows * of.columns);
+                let buffers = [out].iter().chain(inputs).map(buffer).collect::<Result<Vec<_>, _>>()?;
+                // SAFETY: every kernel takes its matrices and then its values.
+                unsafe { program.launch(name.to_str()?, count as usize, &buffers, values, &self.stream) }
+            }
+        }
     }
 }

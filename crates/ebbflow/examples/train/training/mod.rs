@@ -2,6 +2,8 @@
 
 mod cuda;
 mod kernels;
+#[cfg(feature = "opencl")]
+pub mod opencl;
 mod reference;
 
 use ebbflow::{Buffer, Config, Device, HostPool, Pool, Synced};

@@ -152,3 +152,7 @@ impl<T: Pod> DeviceGuard<'_, T> {
 fn bytes<T>(len: usize) -> u64 {
     (len * size_of::<T>()) as u64
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../../../docs/opencl.md")]
+struct Manual;
