@@ -91,20 +91,38 @@ fn two_queues_share_a_chunk_and_see_each_others_bytes() {
 }
 
 #[test]
-fn sub_buffers_are_reused_and_only_so_many_are_kept() {
+fn sub_buffers_are_reused_and_go_with_their_chunk() {
     let device = device();
     let (pool, [stream]) = (pool(&device, ""), streams(&device));
     let take = || pool.alloc(1, &stream).unwrap().cl_mem().unwrap().into_raw().unwrap();
     let references = |mem| get_mem_object_info(mem, CL_MEM_REFERENCE_COUNT).unwrap().to_uint();
     let (first, second) = (take(), take());
     assert_eq!((first, references(first)), (second, 3));
-    (2..2000).for_each(|len| drop(pool.alloc(len, &stream).unwrap().cl_mem().unwrap()));
-    let last = take();
-    assert_eq!((references(first), references(last)), (2, 2));
     pool.trim().unwrap();
-    assert_eq!(references(last), 1);
+    assert_eq!(references(first), 2);
     // SAFETY: each reference is ours.
-    [first, second, last].into_iter().for_each(|mem| unsafe { release_mem_object(mem) }.unwrap());
+    [first, second].into_iter().for_each(|mem| unsafe { release_mem_object(mem) }.unwrap());
+}
+
+/// This crashes NVIDIA's driver unless sub-buffers are kept apart.
+#[test]
+fn memory_is_cut_up_anew_while_kernels_on_the_old_pieces_are_queued() {
+    let Caller { device, .. } = Caller::new();
+    let (pool, [stream], adder) = (pool(&device, ""), streams(&device), Adder::new(&device));
+    let mut blocks = Vec::new();
+    for turn in 0..1500usize {
+        if turn % 30 == 0 {
+            stream.run_on_host(|| std::thread::sleep(std::time::Duration::from_millis(5))).unwrap();
+        }
+        let block = pool.alloc(1 + turn as u64 * 7919 % 20_000, &stream).unwrap();
+        fill(&block, turn as u8 / 2, &stream);
+        adder.add_to(&block, 1, &stream);
+        blocks.push((block, turn as u8 / 2 + 1));
+        if blocks.len() > 8 {
+            blocks.swap_remove(turn * 5 % 7);
+        }
+    }
+    blocks.iter().for_each(|(block, byte)| assert_holds(block, *byte, &stream));
 }
 
 #[test]

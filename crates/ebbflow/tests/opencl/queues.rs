@@ -79,16 +79,18 @@ fn a_stalled_queue_holds_up_neither_the_host_nor_its_neighbours() {
         let [waiting, beside] = [(); 2].map(|()| pool.alloc(4 * KIB, &stalled).unwrap());
         let mut values =
             HostBuffer::from_slice(&HostPool::pinned(device, &Config::default()).unwrap(), &[3u8; 99]).unwrap();
-        let stall = caller.stall(&queue);
-        fill(&waiting, 1, &stalled);
+        let (adder, stall) = (Adder::new(device), caller.stall(&queue));
+        fill(&waiting, 0, &stalled);
+        adder.add_to(&waiting, 1, &stalled);
         let mut buffer = Buffer::zeroed(&pool, 99, &stalled).unwrap();
         buffer.upload(&mut values).unwrap();
         let fence = stalled.fence().unwrap();
 
-        fill(&beside, 2, &other);
+        fill(&beside, 1, &other);
+        adder.add_to(&beside, 1, &other);
         assert_holds(&beside, 2, &other);
-        // Pushes out the sub-buffer that the stalled fill needs.
-        (1..2000).for_each(|len| drop(device.cl_mem_at(beside.address(), len).unwrap()));
+        // On most drivers this releases the sub-buffer that the stalled kernel needs.
+        drop(device.cl_mem_at(waiting.address(), 1).unwrap());
         drop(pool.alloc(64 * MIB, &other).unwrap());
         assert!(!fence.has_passed().unwrap());
         drop(stall);

@@ -6,8 +6,8 @@ use crate::error::DriverErrorKind;
 use crate::{Error, Result};
 use opencl3::error_codes::{self as codes, error_text};
 use std::ffi::c_void;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 /// Any of the driver's handles.
 pub(super) type Raw = *mut c_void;
@@ -126,6 +126,10 @@ impl Event {
             code if code < 0 => Err(failed("a queued OpenCL command")(code)),
             status => Ok(status == CL_COMPLETE),
         }
+    }
+
+    pub fn have_passed(events: &[Arc<Self>]) -> Result<bool> {
+        events.iter().try_fold(true, |passed, event| Ok(passed && event.has_passed()?))
     }
 
     /// Blocks the host.

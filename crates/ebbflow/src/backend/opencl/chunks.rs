@@ -1,21 +1,23 @@
 //! Buffers under made-up addresses, and the sub-buffers through which all work reaches them.
 //!
 //! OpenCL leaves it undefined to use a buffer while another queue uses a sub-buffer of it, if either writes. So
-//! once a chunk is committed, no command names the chunk itself.
+//! once a chunk is committed, no command names the chunk itself. NVIDIA's driver is the exception: there that is
+//! safe, and sub-buffers are what is fragile.
 
 use super::OpenCl;
 use super::api::{self, Event, Object, failed};
+use super::sub_buffers::SubBuffers;
 use crate::backend::lock;
 use crate::error::DriverErrorKind;
+use crate::size::MIB;
 use crate::{Error, Result};
 use opencl3::command_queue::enqueue_fill_buffer;
-use opencl3::memory::{self as cl, CL_BUFFER_CREATE_TYPE_REGION, CL_MEM_READ_WRITE, release_mem_object};
-use opencl3::types::cl_buffer_region;
+use opencl3::memory::{self as cl, CL_MEM_READ_WRITE, release_mem_object};
 use slab::Slab;
-use std::collections::HashMap;
 use std::ptr::{from_ref, null, null_mut};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 /// Far above any real address, so that another device's block is never taken for one of these.
 const FIRST_ADDRESS: u64 = 1 << 62;
@@ -23,8 +25,8 @@ const FIRST_ADDRESS: u64 = 1 << 62;
 const STRIDE: u64 = 1 << 40;
 const MOST_CHUNKS: usize = (FIRST_ADDRESS / STRIDE) as usize;
 pub(super) const LONGEST_CHUNK: u64 = STRIDE / 2;
-/// A chunk keeps at least this many of its latest sub-buffers, and at most twice as many.
-const KEPT: usize = 512;
+/// How long a refusal is believed. Another process may give memory back at any time.
+const REFUSAL_LASTS: Duration = Duration::from_secs(1);
 
 /// The chunks of all devices, so that an address alone finds its buffer.
 static CHUNKS: Mutex<Slab<Arc<Chunk>>> = Mutex::new(Slab::new());
@@ -41,23 +43,24 @@ impl Drop for Booking {
     }
 }
 
-/// Sub-buffers by start and end. When `recent` is full, `older` is dropped and `recent` takes its place.
-#[derive(Default)]
-struct Cache {
-    recent: HashMap<(u64, u64), Arc<Object>>,
-    older: HashMap<(u64, u64), Arc<Object>>,
+/// A chunk that the driver had no memory for, which is all that it ever says about what is free.
+pub(super) struct Refusal {
+    when: Instant,
+    committed: u64,
+    /// A guess at what is free: a little less than was asked for.
+    guess: u64,
 }
 
 struct Chunk {
-    cache: Mutex<Cache>,
-    buffer: Object,
+    sub_buffers: SubBuffers,
+    buffer: Arc<Object>,
     booking: Booking,
     /// The device that made it.
     owner: usize,
     alignment: u64,
 }
 
-/// A sub-buffer that ends where some range does, and starts less than the alignment before it.
+/// A buffer or sub-buffer that holds some range.
 #[derive(Clone)]
 pub(super) struct Window {
     pub buffer: Arc<Object>,
@@ -65,51 +68,30 @@ pub(super) struct Window {
     pub offset: usize,
 }
 
-impl Chunk {
-    fn window(&self, start: u64, len: u64) -> Result<Window> {
-        let offset = start & (self.alignment - 1);
-        let key = (start - offset, start + len);
-        let mut cache = lock(&self.cache);
-        if let Some(buffer) = cache.recent.get(&key) {
-            return Ok(Window { buffer: buffer.clone(), offset: offset as usize });
-        }
-        let buffer = cache.older.remove(&key).map_or_else(|| self.sub_buffer(key).map(Arc::new), Ok)?;
-        cache.recent.insert(key, buffer.clone());
-        if cache.recent.len() >= KEPT {
-            let older = std::mem::take(&mut cache.recent);
-            let evicted = std::mem::replace(&mut cache.older, older);
-            drop(cache);
-            drop(evicted);
-        }
-        Ok(Window { buffer, offset: offset as usize })
-    }
-
-    fn sub_buffer(&self, (start, end): (u64, u64)) -> Result<Object> {
-        let region = cl_buffer_region { origin: start as usize, size: (end - start) as usize };
-        // SAFETY: the buffer is alive, the call reads one region, and the new reference is ours.
-        unsafe {
-            cl::create_sub_buffer(self.buffer.raw(), 0, CL_BUFFER_CREATE_TYPE_REGION, from_ref(&region).cast())
-                .map(|buffer| Object::own(buffer, release_mem_object))
-                .map_err(failed("clCreateSubBuffer"))
-        }
-    }
-}
-
 fn slot(address: u64) -> Option<usize> {
     address.checked_sub(FIRST_ADDRESS).map(|from_first| (from_first / STRIDE) as usize)
 }
 
-/// A window on `len` bytes, which must be more than none, of a chunk of `owner` or of any device.
-pub(super) fn window(owner: Option<&OpenCl>, address: u64, len: u64) -> Result<Window> {
+/// A sub-buffer of just these bytes, which must be more than none. Blocks only as [`SubBuffers::get`] does.
+pub(super) fn sub_buffer(address: u64, len: u64) -> Result<Arc<Object>> {
+    let (chunk, start) = (find(None, address, len)?, address % STRIDE);
+    if start & (chunk.alignment - 1) != 0 {
+        let reason = format!("a cl_mem starts at a multiple of {} bytes; take one with an offset", chunk.alignment);
+        return Err(Error::InvalidArgument(reason));
+    }
+    chunk.sub_buffers.get(&chunk.buffer, start..start + len)
+}
+
+/// The chunk that holds these bytes, if it is `owner`'s or that does not matter.
+fn find(owner: Option<&OpenCl>, address: u64, len: u64) -> Result<Arc<Chunk>> {
     let start = address % STRIDE;
     let holds = |chunk: &Arc<Chunk>| {
         owner.is_none_or(|owner| owner.identity() == chunk.owner) && start.saturating_add(len) <= chunk.booking.len
     };
-    let chunk = slot(address).and_then(|slot| lock(&CHUNKS).get(slot).cloned()).filter(holds).ok_or_else(|| {
+    slot(address).and_then(|slot| lock(&CHUNKS).get(slot).cloned()).filter(holds).ok_or_else(|| {
         let device = owner.map_or("an OpenCL device", |owner| &owner.info.name);
         Error::InvalidArgument(format!("{len} bytes at {address:#x} are not memory of {device}"))
-    })?;
-    chunk.window(start, len)
+    })
 }
 
 pub(super) fn free(address: u64) -> Result<()> {
@@ -124,6 +106,28 @@ fn exhausted(reason: &str) -> Error {
 impl OpenCl {
     fn identity(&self) -> usize {
         from_ref(self).addr()
+    }
+
+    /// A window on `len` bytes, which must be more than none. Does not block.
+    pub(super) fn reach(&self, address: u64, len: u64) -> Result<Window> {
+        let (chunk, start) = (find(Some(self), address, len)?, address % STRIDE);
+        if self.is_nvidia {
+            return Ok(Window { buffer: chunk.buffer.clone(), offset: start as usize });
+        }
+        let offset = start % chunk.alignment;
+        Ok(Window {
+            buffer: chunk.sub_buffers.get(&chunk.buffer, start - offset..start + len)?,
+            offset: offset as usize,
+        })
+    }
+
+    /// About what is free. What the driver and other users of the device have taken shows only in a refusal.
+    pub(super) fn uncommitted(&self) -> u64 {
+        let committed = self.committed.load(Relaxed);
+        match &*lock(&self.refusal) {
+            Some(last) if last.committed == committed && last.when.elapsed() < REFUSAL_LASTS => last.guess,
+            _ => self.info.total_memory.saturating_sub(committed),
+        }
     }
 
     /// A buffer that the driver may not have given any memory yet.
@@ -144,7 +148,8 @@ impl OpenCl {
     pub(super) fn commit_chunk(&self, len: u64) -> Result<u64> {
         // Some drivers would go past the device's memory by swapping, or fail only at a later use.
         let book = |committed: u64| committed.checked_add(len).filter(|&sum| sum <= self.info.total_memory);
-        self.committed.fetch_update(Relaxed, Relaxed, book).map_err(|_| exhausted("the device is full"))?;
+        let committed =
+            self.committed.fetch_update(Relaxed, Relaxed, book).map_err(|_| exhausted("the device is full"))?;
         let booking = Booking { committed: self.committed.clone(), len };
         let (buffer, queue) = (self.create_buffer(0, len)?, self.session()?.service.raw());
         // SAFETY: writes the first byte of a buffer that nothing else knows of.
@@ -152,10 +157,14 @@ impl OpenCl {
             let queued = enqueue_fill_buffer(queue, buffer.raw(), from_ref(&0u8).cast(), 1, 0, 1, 0, null());
             Event::new("clEnqueueFillBuffer", queued)
         };
-        first_use.and_then(|event| event.wait()).map_err(api::as_exhaustion)?;
+        first_use.and_then(|event| event.wait()).map_err(api::as_exhaustion).inspect_err(|error| {
+            let refusal = Refusal { when: Instant::now(), committed, guess: len - len.div_ceil(16).min(16 * MIB) };
+            *lock(&self.refusal) = error.is_exhausted().then_some(refusal);
+        })?;
 
         let (owner, alignment) = (self.identity(), self.info.alignment);
-        let chunk = Arc::new(Chunk { cache: Mutex::default(), buffer, booking, owner, alignment });
+        let sub_buffers = SubBuffers::new(self.is_nvidia.then(|| Arc::downgrade(&self.queues)));
+        let chunk = Arc::new(Chunk { sub_buffers, buffer: Arc::new(buffer), booking, owner, alignment });
         let mut chunks = lock(&CHUNKS);
         if chunks.vacant_key() >= MOST_CHUNKS {
             return Err(exhausted("there are too many"));

@@ -13,6 +13,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+const NVIDIA: u32 = 0x10DE;
 const LEAST_ALIGNMENT: u64 = 512;
 
 struct Open {
@@ -67,7 +68,7 @@ impl Device {
         if let Some(device) = open.numbered.get(&ordinal) {
             return Ok(device.clone());
         }
-        let device = describe(id, OnceLock::new())?;
+        let device = describe(id, OnceLock::new(), false)?;
         open.numbered.insert(ordinal, device.clone());
         open.all.push(Arc::downgrade(&device.shared));
         Ok(device)
@@ -104,19 +105,19 @@ impl Device {
         }
         // SAFETY: the caller vouches for both handles.
         let session = unsafe { Session::join(context, device) }?;
-        let device = describe(device.expose_provenance(), session.into())?;
+        let device = describe(device.expose_provenance(), session.into(), false)?;
         open.all.push(Arc::downgrade(&device.shared));
         Ok(device)
     }
 }
 
-/// The first device, in a context that nothing else uses.
+/// The first device, in a context that nothing else uses. It can be treated as NVIDIA's whatever it is.
 #[cfg(test)]
-pub(in crate::backend) fn private_device() -> Result<Device> {
-    describe(id(0)?, OnceLock::new())
+pub(in crate::backend) fn private_device(as_nvidia: bool) -> Result<Device> {
+    describe(id(0)?, OnceLock::new(), as_nvidia)
 }
 
-fn describe(id: usize, session: OnceLock<Session>) -> Result<Device> {
+fn describe(id: usize, session: OnceLock<Session>, as_nvidia: bool) -> Result<Device> {
     static COMMITTED: Mutex<BTreeMap<usize, Arc<AtomicU64>>> = Mutex::new(BTreeMap::new());
     let device: Raw = api::raw(id);
     let ask = |name| get_device_info(device, name).map_err(failed("clGetDeviceInfo"));
@@ -139,11 +140,13 @@ fn describe(id: usize, session: OnceLock<Session>) -> Result<Device> {
     Ok(Device::new(Arc::new(OpenCl {
         info,
         id,
+        is_nvidia: as_nvidia || ask(cl::CL_DEVICE_VENDOR_ID)?.to_uint() == NVIDIA,
+        refusal: Mutex::default(),
         committed: lock(&COMMITTED).entry(id).or_default().clone(),
         events: Mutex::default(),
         pinned: Mutex::default(),
         pattern: Mutex::default(),
-        queues: Mutex::default(),
+        queues: Arc::default(),
         opening: Mutex::default(),
         session,
     })))

@@ -2,7 +2,7 @@
 
 use super::OpenCl;
 use super::api::{self, Object, failed};
-use super::chunks::window;
+use super::chunks::sub_buffer;
 use crate::{Block, Buffer, Device, DeviceGuard, Error, Result, Stream, Workspace};
 use bytemuck::Pod;
 use opencl3::command_queue::{release_command_queue, retain_command_queue};
@@ -11,10 +11,13 @@ use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-/// A `cl_mem` for some of a pool's memory. It is a sub-buffer, so it can have no sub-buffers of its own.
+/// A `cl_mem` for some of a pool's memory. Make no sub-buffers of it.
 ///
 /// Keep it until the commands that use it are *queued*: `clSetKernelArg` does not retain it. They may run later.
-/// Nothing about it blocks.
+///
+/// Taking one *with an offset* never blocks. Nor does taking an exact one, except on NVIDIA's driver, which crashes on
+/// sub-buffers that overlap. There it blocks the host for queued commands that use an exact `cl_mem` of an
+/// overlapping but different range, and fails if such a one is still held.
 ///
 /// ```compile_fail,E0505
 /// # fn f(block: ebbflow::Block) -> ebbflow::Result<()> {
@@ -36,7 +39,7 @@ impl ClMem<'_> {
     }
 
     /// The `cl_mem` with a reference of the caller's own, to give to a wrapper that releases it. That reference does
-    /// not keep the memory from being reused. Until it is released, the driver cannot free the chunk around it.
+    /// not keep the memory from being reused. Release it before the memory is freed.
     pub fn into_raw(self) -> Result<*mut c_void> {
         let Some(buffer) = &self.buffer else { return Ok(null_mut()) };
         api::check_running()?;
@@ -45,22 +48,12 @@ impl ClMem<'_> {
         Ok(buffer.raw())
     }
 
-    fn around(owner: Option<&OpenCl>, address: u64, len: u64) -> Result<(Self, u64)> {
-        if len == 0 {
-            return Ok((Self { buffer: None, memory: PhantomData }, 0));
-        }
-        api::check_running()?;
-        let window = window(owner, address, len)?;
-        Ok((Self { buffer: Some(window.buffer), memory: PhantomData }, window.offset as u64))
+    fn new(buffer: Option<Arc<Object>>) -> Self {
+        Self { buffer, memory: PhantomData }
     }
 
     fn exactly(address: u64, len: u64) -> Result<Self> {
-        match Self::around(None, address, len)? {
-            (mem, 0) => Ok(mem),
-            (_, offset) => Err(Error::InvalidArgument(format!(
-                "the values start {offset} bytes past where a cl_mem can; take it with its offset"
-            ))),
-        }
+        (len > 0).then(|| api::check_running().and_then(|()| sub_buffer(address, len))).transpose().map(Self::new)
     }
 }
 
@@ -85,7 +78,12 @@ impl Device {
     /// Like [`DeviceGuard::cl_mem_with_offset`], for `len` bytes at an address in one of this device's blocks. The
     /// result must be used only while that block is allocated. Does not block.
     pub fn cl_mem_at(&self, address: u64, len: u64) -> Result<(ClMem<'static>, u64)> {
-        ClMem::around(Some(self.as_opencl()?), address, len)
+        let device = self.as_opencl()?;
+        if len == 0 {
+            return Ok((ClMem::new(None), 0));
+        }
+        api::check_running()?;
+        device.reach(address, len).map(|window| (ClMem::new(Some(window.buffer)), window.offset as u64))
     }
 }
 
@@ -115,21 +113,23 @@ impl Stream {
 }
 
 impl Block {
-    /// The block as a `cl_mem` of just its length, on an OpenCL device. Does not block.
+    /// The block as a `cl_mem` of just its length, on an OpenCL device. Blocks only as [`ClMem`] says.
     pub fn cl_mem(&self) -> Result<ClMem<'_>> {
         ClMem::exactly(self.address(), self.len())
     }
 }
 
 impl<T: Pod> Buffer<T> {
-    /// The values as a `cl_mem`, on an OpenCL device, for commands on [`Buffer::stream`]. Does not block.
+    /// The values as a `cl_mem`, on an OpenCL device, for commands on [`Buffer::stream`]. Blocks only as [`ClMem`]
+    /// says.
     pub fn cl_mem(&self) -> Result<ClMem<'_>> {
         ClMem::exactly(self.address(), bytes::<T>(self.len()))
     }
 }
 
 impl Workspace {
-    /// The memory as a `cl_mem`, on an OpenCL device, for commands on [`Workspace::stream`]. Does not block.
+    /// The memory as a `cl_mem`, on an OpenCL device, for commands on [`Workspace::stream`]. Blocks only as
+    /// [`ClMem`] says.
     pub fn cl_mem(&self) -> Result<ClMem<'_>> {
         ClMem::exactly(self.address(), self.len())
     }
@@ -137,15 +137,15 @@ impl Workspace {
 
 impl<T: Pod> DeviceGuard<'_, T> {
     /// The values as a `cl_mem`, on an OpenCL device. It fails if the guard's range does not start at a multiple of
-    /// the device's [alignment](crate::DeviceInfo::alignment). Does not block.
+    /// the device's [alignment](crate::DeviceInfo::alignment). Blocks only as [`ClMem`] says.
     pub fn cl_mem(&self) -> Result<ClMem<'_>> {
         ClMem::exactly(self.address(), bytes::<T>(self.len()))
     }
 
-    /// A `cl_mem` for any range, and the *byte* at which the values start in it. The bytes before them are not the
+    /// A `cl_mem` for any range, and the *byte* at which the values start in it. The bytes around them are not the
     /// guard's, and must be left alone. Does not block.
     pub fn cl_mem_with_offset(&self) -> Result<(ClMem<'_>, u64)> {
-        ClMem::around(None, self.address(), bytes::<T>(self.len()))
+        self.stream().device().cl_mem_at(self.address(), bytes::<T>(self.len()))
     }
 }
 

@@ -11,6 +11,9 @@ mod handles;
 mod pattern;
 mod pinning;
 mod queues;
+mod sub_buffers;
+#[cfg(test)]
+mod tests;
 mod work;
 
 #[cfg(test)]
@@ -25,7 +28,7 @@ use opencl3::context::context::{create_context, release_context, retain_context}
 use opencl3::device::{CL_DEVICE_PLATFORM, get_device_info};
 use slab::Slab;
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex, OnceLock};
 
 const CL_CONTEXT_PLATFORM: isize = 0x1084;
@@ -34,13 +37,16 @@ pub(crate) struct OpenCl {
     info: DeviceInfo,
     /// The `cl_device_id`.
     id: usize,
+    /// Whether the driver needs the care that [`sub_buffers`] describes.
+    is_nvidia: bool,
     /// Bytes in chunks, in all the contexts that ebbflow has on this device.
     committed: Arc<AtomicU64>,
+    refusal: Mutex<Option<chunks::Refusal>>,
     /// For each of the core's events, the markers that it was last recorded as.
     events: Mutex<Slab<Vec<Arc<Event>>>>,
     pinned: Mutex<BTreeMap<u64, pinning::Pinned>>,
     pattern: Mutex<Option<pattern::Kernel>>,
-    queues: Mutex<queues::Queues>,
+    queues: Arc<Mutex<queues::Queues>>,
     opening: Mutex<()>,
     /// Empty until first use, so that no context appears on a device that nobody uses.
     session: OnceLock<Session>,
@@ -103,7 +109,7 @@ impl Backend for OpenCl {
     }
 
     fn free_memory(&self) -> Result<u64> {
-        Ok(self.info.total_memory.saturating_sub(self.committed.load(Relaxed)))
+        Ok(self.uncommitted())
     }
 
     fn alloc_chunk(&self, len: u64) -> Result<u64> {
@@ -162,14 +168,14 @@ impl Backend for OpenCl {
     fn record(&self, event: RawEvent, stream: Option<RawStream>) -> Result<()> {
         let mut markers = match stream {
             Some(stream) => vec![self.queue(stream)?.mark()?],
-            None => self.mark_all()?,
+            None => queues::Queues::mark_all(&self.queues)?,
         };
         std::mem::swap(lock(&self.events).get_mut(event).ok_or_else(|| unknown("event"))?, &mut markers);
         Ok(())
     }
 
     fn has_passed(&self, event: RawEvent) -> Result<bool> {
-        self.markers(event)?.iter().try_fold(true, |passed, marker| Ok(passed && marker.has_passed()?))
+        Event::have_passed(&self.markers(event)?)
     }
 
     fn wait_on_host(&self, event: RawEvent) -> Result<()> {

@@ -2,7 +2,6 @@
 
 use super::OpenCl;
 use super::api::{self, Event, Object, Raw, failed};
-use super::chunks::window;
 use crate::Result;
 use crate::backend::{lock, pattern};
 use opencl3::command_queue::enqueue_nd_range_kernel;
@@ -44,8 +43,8 @@ impl OpenCl {
         if len == 0 {
             return Ok(());
         }
-        let data = window(Some(self), address, len)?;
-        let verdict = verdict.map(|verdict| window(Some(self), verdict, 8)).transpose()?;
+        let data = self.reach(address, len)?;
+        let verdict = verdict.map(|verdict| self.reach(verdict, 8)).transpose()?;
         let (verdict_buffer, verdict_offset) =
             verdict.as_ref().map_or((null_mut(), 0), |at| (at.buffer.raw(), at.offset));
         let buffers = [data.buffer.raw(), verdict_buffer];

@@ -112,6 +112,16 @@ impl Drop for Queue {
 }
 
 impl Queues {
+    /// The ends of all queues.
+    pub fn mark_all(queues: &Mutex<Self>) -> Result<Vec<Arc<Event>>> {
+        api::check_running()?;
+        let mut queues = lock(queues);
+        queues.tidy();
+        let (open, draining) = (queues.open.values().cloned().collect::<Vec<_>>(), queues.draining.clone());
+        drop(queues);
+        open.iter().map(|queue| queue.mark()).chain(draining.into_iter().map(|(_, end)| Ok(end))).collect()
+    }
+
     fn close(&mut self, stream: RawStream) -> Result<()> {
         let queue = self.open.get(&stream).ok_or_else(|| unknown("stream"))?;
         self.draining.push((queue.clone(), queue.mark()?));
@@ -174,16 +184,6 @@ impl OpenCl {
         // SAFETY: whoever made the stream vouches for the handle.
         unsafe { Object::share(queue, retain_command_queue, release_command_queue) }
             .map(|queue| Queue::new(queue, false))
-    }
-
-    /// The ends of all queues.
-    pub(super) fn mark_all(&self) -> Result<Vec<Arc<Event>>> {
-        api::check_running()?;
-        let mut queues = lock(&self.queues);
-        queues.tidy();
-        let (open, draining) = (queues.open.values().cloned().collect::<Vec<_>>(), queues.draining.clone());
-        drop(queues);
-        open.iter().map(|queue| queue.mark()).chain(draining.into_iter().map(|(_, end)| Ok(end))).collect()
     }
 
     /// Jobs run on a thread of ours, since a driver's callback must not block.

@@ -2,7 +2,7 @@
 
 use super::OpenCl;
 use super::api::{Event, Raw};
-use super::chunks::{Window, window};
+use super::chunks::Window;
 use crate::Result;
 use crate::backend::host::memory::pointer;
 use crate::backend::{RawStream, Work};
@@ -41,13 +41,13 @@ impl OpenCl {
                 Work::Fill { address, len, byte } => self.fill(address, len, [byte; 8], queue),
                 Work::Repeat { address, len, word } => self.fill(address, len, word, queue),
                 Work::Upload { to, from, len } => {
-                    let (Window { buffer, offset }, from) = (window(Some(self), to, len)?, pointer(from).cast());
+                    let (Window { buffer, offset }, from) = (self.reach(to, len)?, pointer(from).cast());
                     let queued =
                         cl::enqueue_write_buffer(queue, buffer.raw(), blocking, offset, len as usize, from, 0, null());
                     Event::new("clEnqueueWriteBuffer", queued).map(drop)
                 }
                 Work::Download { to, from, len } => {
-                    let (Window { buffer, offset }, to) = (window(Some(self), from, len)?, pointer(to).cast());
+                    let (Window { buffer, offset }, to) = (self.reach(from, len)?, pointer(to).cast());
                     let queued =
                         cl::enqueue_read_buffer(queue, buffer.raw(), blocking, offset, len as usize, to, 0, null());
                     Event::new("clEnqueueReadBuffer", queued).map(drop)
@@ -63,7 +63,7 @@ impl OpenCl {
 
     /// A fill's offset and length must be multiples of its pattern's size, so odd ends take shorter patterns.
     unsafe fn fill(&self, address: u64, len: u64, word: [u8; 8], queue: Raw) -> Result<()> {
-        let (Window { buffer, offset }, len) = (window(Some(self), address, len)?, len as usize);
+        let (Window { buffer, offset }, len) = (self.reach(address, len)?, len as usize);
         let period = [1, 2, 4].into_iter().find(|&size| word[size..] == word[..8 - size]).unwrap_or(8);
         let mut done = 0;
         while done < len {
@@ -86,10 +86,10 @@ impl OpenCl {
         let (low, high) = (to.min(from), to.max(from));
         // Two sub-buffers of one copy must not overlap, even where the ranges do not.
         let [target, source] = if high - high % self.info.alignment < low + len {
-            let both = window(Some(self), low, high - low + len)?;
+            let both = self.reach(low, high - low + len)?;
             [to, from].map(|address| Window { offset: both.offset + (address - low) as usize, ..both.clone() })
         } else {
-            [window(Some(self), to, len)?, window(Some(self), from, len)?]
+            [self.reach(to, len)?, self.reach(from, len)?]
         };
         let (to, from, len) = (target.buffer.raw(), source.buffer.raw(), len as usize);
         // SAFETY: the caller vouches for both ranges.
