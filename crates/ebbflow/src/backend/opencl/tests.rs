@@ -1,12 +1,9 @@
 //! The rules for NVIDIA's driver, on any driver.
 
 use super::sub_buffers::MOST_KEPT;
-use super::{chunks, private_device};
+use super::{api, chunks, private_device};
 use crate::{Config, Error, Pool};
-use opencl3::command_queue::enqueue_fill_buffer;
-use opencl3::event::Event;
 use opencl3::memory::release_mem_object;
-use std::ptr::{from_ref, null};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -16,16 +13,19 @@ fn pool() -> Pool {
 }
 
 #[test]
-fn a_sub_buffer_waits_for_the_commands_on_one_that_it_overlaps() {
+fn a_sub_buffer_waits_for_queued_work_to_let_go_of_one_that_it_overlaps() {
     let pool = pool();
     let (stream, ran) = (pool.device().default_stream(), Arc::new(AtomicBool::new(false)));
     let (block, running) = (pool.alloc(1000, &stream).unwrap(), ran.clone());
-    stream.run_on_host(|| std::thread::sleep(Duration::from_millis(100))).unwrap();
-    stream.run_on_host(move || running.store(true, Relaxed)).unwrap();
-    let (queue, mem) = (stream.cl_queue().unwrap(), block.cl_mem().unwrap());
-    // SAFETY: within the block, and on its stream.
-    Event::new(unsafe { enqueue_fill_buffer(queue, mem.raw(), from_ref(&1u8).cast(), 1, 0, 9, 0, null()) }.unwrap());
-    drop(mem);
+    // Not every driver's commands keep their sub-buffers alive, so a job stands in for one that does.
+    let retained = block.cl_mem().unwrap().into_raw().unwrap().expose_provenance();
+    let job = move || {
+        std::thread::sleep(Duration::from_millis(100));
+        running.store(true, Relaxed);
+        // SAFETY: the reference is ours.
+        unsafe { release_mem_object(api::raw(retained)) }.unwrap();
+    };
+    stream.run_on_host(job).unwrap();
     drop(block);
     pool.alloc(2000, &stream).unwrap().cl_mem().unwrap();
     assert!(ran.load(Relaxed));
