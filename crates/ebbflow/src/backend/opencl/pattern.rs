@@ -1,9 +1,9 @@
-//! The kernel for the test pattern, which the driver compiles on first use.
+//! The kernel for the test pattern and for far fills, which the driver compiles on first use.
 
 use super::OpenCl;
 use super::api::{self, Event, Object, Raw, failed};
 use crate::Result;
-use crate::backend::{lock, pattern};
+use crate::backend::lock;
 use opencl3::command_queue::enqueue_nd_range_kernel;
 use opencl3::kernel::{self as cl, set_kernel_arg};
 use opencl3::program::{build_program, create_program_with_source, release_program};
@@ -30,13 +30,13 @@ impl OpenCl {
         Ok(Kernel { object, group: most.map_err(failed("clGetKernelWorkGroupInfo"))?.to_size().clamp(1, THREADS) })
     }
 
-    /// Writes the test pattern, or checks it if there is a `verdict`.
+    /// Writes `(seed + i * step) * multiplier` as word `i`, or checks that if there is a `verdict`.
     ///
     /// # Safety
     /// As for [`Backend::enqueue`](crate::backend::Backend::enqueue), and `queue` must be alive.
     pub(super) unsafe fn pattern(
         &self,
-        [address, len, seed]: [u64; 3],
+        [address, len, seed, step, multiplier]: [u64; 5],
         verdict: Option<u64>,
         queue: Raw,
     ) -> Result<()> {
@@ -48,7 +48,7 @@ impl OpenCl {
         let (verdict_buffer, verdict_offset) =
             verdict.as_ref().map_or((null_mut(), 0), |at| (at.buffer.raw(), at.offset));
         let buffers = [data.buffer.raw(), verdict_buffer];
-        let values = [data.offset as u64, verdict_offset as u64, len, seed, pattern::MULTIPLIER];
+        let values = [data.offset as u64, verdict_offset as u64, len, seed, step, multiplier];
         let arguments = (buffers.iter().map(|buffer| (size_of::<Raw>(), from_ref(buffer).cast())))
             .chain(values.iter().map(|value| (size_of::<u64>(), from_ref(value).cast())));
 
@@ -57,7 +57,7 @@ impl OpenCl {
         let built = slot.take().map_or_else(|| self.build_pattern(), Ok)?;
         let Kernel { object: kernel, group } = slot.insert(built);
         let items = (len.div_ceil(8) as usize).next_multiple_of(*group);
-        // SAFETY: the arguments match the kernel's seven parameters, and the caller vouches for the memory.
+        // SAFETY: the arguments match the kernel's eight parameters, and the caller vouches for the memory.
         unsafe {
             for (index, (size, value)) in (0..).zip(arguments) {
                 set_kernel_arg(kernel.raw(), index, size, value).map_err(failed("clSetKernelArg"))?;

@@ -5,9 +5,13 @@ use super::api::{Event, Raw};
 use super::chunks::Window;
 use crate::Result;
 use crate::backend::host::memory::pointer;
+use crate::backend::pattern::MULTIPLIER;
 use crate::backend::{RawStream, Work};
 use opencl3::command_queue as cl;
 use std::ptr::null;
+
+/// NVIDIA's own fill silently goes wrong far into a buffer. Unit tests move the bound to where they reach it.
+const FAR: usize = if cfg!(test) { 1 << 14 } else { 1 << 31 };
 
 impl OpenCl {
     /// Queues the work and sets it going. `blocking` makes transfers wait until they are done.
@@ -53,9 +57,11 @@ impl OpenCl {
                     Event::new("clEnqueueReadBuffer", queued).map(drop)
                 }
                 Work::Copy { to, from, len } => self.copy(to, from, len, queue),
-                Work::WritePattern { address, len, seed } => self.pattern([address, len, seed], None, queue),
+                Work::WritePattern { address, len, seed } => {
+                    self.pattern([address, len, seed, 1, MULTIPLIER], None, queue)
+                }
                 Work::CheckPattern { address, len, seed, verdict } => {
-                    self.pattern([address, len, seed], Some(verdict), queue)
+                    self.pattern([address, len, seed, 1, MULTIPLIER], Some(verdict), queue)
                 }
             }
         }
@@ -64,6 +70,10 @@ impl OpenCl {
     /// A fill's offset and length must be multiples of its pattern's size, so odd ends take shorter patterns.
     unsafe fn fill(&self, address: u64, len: u64, word: [u8; 8], queue: Raw) -> Result<()> {
         let (Window { buffer, offset }, len) = (self.reach(address, len)?, len as usize);
+        if self.is_nvidia && offset + len >= FAR {
+            // SAFETY: passed on to the caller.
+            return unsafe { self.pattern([address, len as u64, u64::from_le_bytes(word), 0, 1], None, queue) };
+        }
         let period = [1, 2, 4].into_iter().find(|&size| word[size..] == word[..8 - size]).unwrap_or(8);
         let mut done = 0;
         while done < len {
