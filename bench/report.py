@@ -14,13 +14,15 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from tables import print_table
 
 ROOT = Path(__file__).resolve().parent.parent
 READ_WITH_CSV = "import csv, sys\nfor row in csv.reader(open(sys.argv[1])): pass"
+# A frame's time runs from the request for its page until that is laid out, so the browser's start is left out.
+STOPWATCH = """<!doctype html><body><iframe src="report.html" width=1280 height=800 onload="
+  contentDocument.body.offsetHeight; document.title = contentWindow.performance.now()"></iframe>"""
 
 
 def write_log(trace: Path, rows: int, log: Path) -> None:
@@ -34,27 +36,29 @@ def write_log(trace: Path, rows: int, log: Path) -> None:
         file.writelines(itertools.islice(itertools.cycle([",".join(row) + "\n" for row in requests]), rows))
 
 
-def measure(*command: str | Path) -> tuple[float, float, float]:
-    """Seconds on the clock, seconds of processor time, and the most MiB resident."""
-    start = time.perf_counter()
+def measure(*command: str | Path) -> tuple[float, float]:
+    """Seconds of processor time, and the most MiB resident."""
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode != 0:
         sys.exit(f"{' '.join(map(str, command))} exited with {process.returncode}")
-    return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
 def time_to_open(page: Path) -> str:
-    """Seconds from starting Chromium until it has drawn the page and quit."""
+    """Seconds that Chromium takes to load `page` and lay it out."""
     browser = shutil.which("chromium")
     if browser is None:
         return "no Chromium"
     flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
     flags += ["--disable-background-networking", "--disable-component-update"]
     flags += ["--no-sandbox"] if os.geteuid() == 0 else []
-    flags += [f"--user-data-dir={page.parent / 'profile'}", f"--screenshot={page.with_suffix('.png')}"]
-    return f"{measure(browser, *flags, page.as_uri())[0]:.1f}"
+    flags += [f"--user-data-dir={page.parent / 'profile'}", "--allow-file-access-from-files", "--dump-dom"]
+    stopwatch = page.with_name("stopwatch.html")
+    stopwatch.write_text(STOPWATCH)
+    dom = subprocess.run([browser, *flags, stopwatch.as_uri()], capture_output=True, text=True, check=True).stdout
+    return f"{float(dom.split('<title>')[1].split('<')[0]) / 1000:.2f}"
 
 
 def main() -> None:
@@ -69,19 +73,17 @@ def main() -> None:
 
     table = []
     with tempfile.TemporaryDirectory() as folder:
-        log, page, blank = (Path(folder) / name for name in ("log.csv", "report.html", "blank.html"))
-        blank.write_text("<!doctype html>")
+        log, page = Path(folder) / "log.csv", Path(folder) / "report.html"
         for rows in arguments.rows:
             write_log(arguments.trace, rows, log)
-            _, peer, _ = measure(sys.executable, "-c", READ_WITH_CSV, log)
-            _, replay, _ = measure(ebbflow, "replay", log, "--device", "sim")
-            _, report, resident = measure(ebbflow, "report", log, "-o", page)
+            peer, _ = measure(sys.executable, "-c", READ_WITH_CSV, log)
+            replay, _ = measure(ebbflow, "replay", log, "--device", "sim")
+            report, resident = measure(ebbflow, "report", log, "-o", page)
             figures = [f"{peer:.1f}", f"{replay:.1f}", f"{replay / rows * 1e9:.0f}", f"{report:.1f}", f"{resident:.0f}"]
-            opening = [time_to_open(blank), time_to_open(page)]
-            table.append([f"{rows:,}", *figures, f"{page.stat().st_size / 1000:.0f}", *opening])
+            table.append([f"{rows:,}", *figures, f"{page.stat().st_size / 1000:.0f}", time_to_open(page)])
     header = ["Rows", "Python's csv (s)", "replay (s)", "ns a row", "report (s)", "its memory (MiB)", "page (kB)"]
-    header += ["Chromium, blank page (s)", "Chromium, report (s)"]
-    print_table(f"{arguments.trace.name} repeated; processor time, but Chromium by the clock", header, table)
+    header.append("opens in (s)")
+    print_table(f"{arguments.trace.name} repeated; processor time, but opening by the clock", header, table)
 
 
 if __name__ == "__main__":

@@ -77,6 +77,15 @@ def test_every_protocol_gives_the_same_answer(launch, tmp_path, protocol):
     assert json.loads(replay.stdout)["peak_live_bytes"] == 688_334_160
 
 
+def test_a_memory_fraction_leaves_the_answer_open_until_its_size_is_given(launch, tmp_path):
+    snapshot = fragmented()
+    snapshot["device_traces"][0][-1] |= {"device_free": 9000 * MIB, "size": 250 * MIB}
+    (tmp_path / "capped").write_bytes(pickle.dumps(snapshot))
+    answers = {(): "only if", ("--memory", "400MiB"): "would have served", ("--memory", "320MiB"): "would not"}
+    for options, answer in answers.items():
+        assert answer in launch("-m", "ebbflow", "report", "capped", *options).stdout.splitlines()[0]
+
+
 def test_a_pickle_is_never_run(launch, tmp_path):
     class MakesAFolder:
         def __reduce__(self):

@@ -23,7 +23,7 @@ impl Progress {
 
     pub fn show(&self, doing: &str, share: f64) {
         if self.due.get().is_some_and(|due| Instant::now() >= due) {
-            let _ = write!(stderr(), "\r{doing}: {:.0}%\x1b[K", share * 100.0);
+            let _ = stderr().write_all(format!("\r{doing}: {:.0}%\x1b[K", share * 100.0).as_bytes());
             self.due.set(Some(Instant::now() + REFRESH));
             self.is_drawn.set(true);
         }

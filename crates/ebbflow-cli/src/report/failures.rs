@@ -1,7 +1,10 @@
 //! Why each request ran out of memory.
 
 use ebbflow::Cause;
-use ebbflow::trace::{Event, Refusal, Trace};
+use ebbflow::trace::{Account, Event, Refusal, Source, Trace};
+
+/// No allocator can gain on one that has less than one part in this many free.
+const NEARLY_NOTHING: u64 = 50;
 
 pub struct Diagnosis {
     pub refusal: Refusal,
@@ -18,6 +21,20 @@ impl Diagnosis {
     /// The live bytes with the request.
     pub fn needed(&self) -> u64 {
         self.refusal.live.saturating_add(self.refusal.bytes)
+    }
+
+    /// For PyTorch under a memory fraction, whose size the snapshot does not give.
+    fn under_fraction(&mut self, account: Account, memory: Option<u64>) {
+        self.capacity = memory;
+        match memory {
+            Some(memory) if self.needed() <= memory => {
+                self.cause = if account.stranded > account.cached { Cause::Withheld } else { Cause::Fragmented };
+            }
+            None if account.cached.saturating_add(account.stranded) < self.needed() / NEARLY_NOTHING => {
+                self.is_served = Some(false);
+            }
+            _ => {}
+        }
     }
 }
 
@@ -53,7 +70,7 @@ impl Streams<'_> {
     }
 }
 
-/// `capacity` counts for failures that come with no account. Leaves `is_served` to the simulator.
+/// `capacity` counts for failures that come with no account. Mostly leaves `is_served` to the simulator.
 pub fn diagnose(trace: &Trace, capacity: Option<u64>) -> Vec<Diagnosis> {
     let (slots, bytes) = (vec![(0, 0); trace.slots()], vec![(0, 0); trace.streams()]);
     let mut streams = Streams { events: trace.events().iter(), moment: 0, slots, bytes };
@@ -63,6 +80,9 @@ pub fn diagnose(trace: &Trace, capacity: Option<u64>) -> Vec<Diagnosis> {
         if let Some(account) = refusal.account {
             (it.cause, it.is_guess, it.capacity) =
                 (account.cause, false, Some(account.held.saturating_add(account.room)));
+            if account.cause == Cause::Limit && trace.context().source == Source::Snapshot {
+                it.under_fraction(account, capacity);
+            }
         } else if it.needed() <= capacity.unwrap_or(trace.context().peak_live) {
             (it.cause, it.is_guess) =
                 (if streams.strand(&refusal) { Cause::Withheld } else { Cause::Fragmented }, true);

@@ -33,7 +33,7 @@ pub struct Options {
     /// Which of a snapshot's GPUs [default: one that ran out of memory, else the busiest]
     #[arg(long, value_name = "N")]
     gpu: Option<u32>,
-    /// The memory that the run could use, such as 24GiB, for a log that does not say
+    /// The memory that the run could use, such as 24GiB, if the trace does not say
     #[arg(long, value_name = "SIZE", value_parser = size)]
     memory: Option<u64>,
 }

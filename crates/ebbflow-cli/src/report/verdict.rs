@@ -42,7 +42,7 @@ pub fn evidence(trace: &Trace, failure: &Diagnosis) -> String {
     match (failure.refusal.account, failure.capacity) {
         (Some(it), _) => format!(
             "{} held {} with {live} live. {} was free for this stream, {} at most in one piece; {} was kept for \
-             other streams or pools; and {} more could be had from the device.",
+             other streams or pools; and {} more could be had.",
             capital(names::allocator(trace)),
             Bytes(it.held),
             Bytes(it.cached),
@@ -117,9 +117,10 @@ fn after_failure(report: &Report<'_>, failure: &Diagnosis) -> Words {
             "ebbflow would not have helped",
             format!("No. {needed} of {} is too tight: the simulated pool runs out as well.", Bytes(capacity)),
         ),
-        (_, None) => (
-            "ebbflow helps only if the device has room for it",
-            format!("Only if the device has more than {needed}. The log does not give its size: add --memory SIZE."),
+        (Some(false), None) => ("ebbflow would not have helped", format!("No. {}", evidence(trace, failure))),
+        (None, None) => (
+            "ebbflow helps only if there was room for it",
+            format!("Only if the run could use more than {needed}. The file does not say: add --memory SIZE."),
         ),
     };
     let change = match failure.capacity {
@@ -183,7 +184,7 @@ fn without_failure(report: &Report<'_>) -> Words {
         ),
         None => (
             format!("ebbflow would hold {held}"),
-            format!("If the program took more than {held}. The log does not say; {fits}."),
+            format!("If the program took more than {held}. The file does not say; {fits}."),
             keep_less,
         ),
     };

@@ -113,7 +113,9 @@ impl<'a> Simulator<'a> {
     /// Makes each failed request again, in the memory that the run had. Where that is unknown it had at least its peak.
     pub fn retry(&self, failures: &mut [Diagnosis]) -> Result<(), Failure> {
         let limit = |failure: &Diagnosis| failure.capacity.unwrap_or(self.trace.context().peak_live);
-        failures.iter_mut().for_each(|failure| failure.is_served = failure.capacity.map(|_| false));
+        failures
+            .iter_mut()
+            .for_each(|failure| failure.is_served = failure.capacity.map(|_| false).or(failure.is_served));
         let mut hopeful = failures.iter_mut().filter(|it| it.needed() <= limit(it).min(MOST_LIVE)).peekable();
         let pool = pool(None)?;
         let serves = |bytes, limit, stream: &Stream| {

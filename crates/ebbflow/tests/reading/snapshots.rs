@@ -114,6 +114,7 @@ fn a_block_is_live_until_its_free_completes_if_the_history_says_when() {
     let no_frees = read(snapshot(&[], &[&[entry("alloc", 0, 8, 0), entry("alloc", 0, 4, 0)]])).unwrap();
     assert_eq!(no_frees.context().peak_live, 8 * MIB);
     assert_noted(&no_frees, "used again: 1");
+    assert_noted(&no_frees, "what PyTorch held is unknown");
 }
 
 #[test]

@@ -186,6 +186,14 @@ pub(super) fn read(input: impl BufRead, wanted: Option<u32>) -> Result<Trace, St
     context.segments = again.books.segments();
     context.inherited = inherited.iter().filter(|block| block.bytes > 0).count();
     (context.source, context.device) = (Source::Snapshot, Some(format!("cuda:{}", gpu.number)));
+    context
+        .refusals
+        .iter_mut()
+        .for_each(|refusal| refusal.account = refusal.account.filter(|it| it.held >= refusal.live));
+    if context.held.iter().all(|&(_, held)| held < context.peak_live) {
+        (context.held, context.segments) = (Vec::new(), Vec::new());
+        trace.notes.push("the segments do not cover the blocks, so what PyTorch held is unknown".into());
+    }
     trace.origins = gpu.origins;
     Ok(trace)
 }
