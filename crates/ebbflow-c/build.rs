@@ -1,0 +1,5 @@
+//! Names the shared library, and keeps it loaded, since it leaves threads and handlers behind.
+
+fn main() {
+    println!("cargo:rustc-cdylib-link-arg=-Wl,-soname,libebbflow.so.{},-z,nodelete", env!("CARGO_PKG_VERSION_MAJOR"));
+}

@@ -1,0 +1,70 @@
+//! Arguments that only C can make, and whose validity the header makes the caller's duty.
+
+use crate::status::invalid;
+use ebbflow::{Amount, Device, Error, Result, Stream};
+use std::borrow::Cow;
+use std::ffi::{CStr, c_char};
+
+/// A string, or null.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub struct Text(pub *const c_char);
+
+impl Default for Text {
+    fn default() -> Self {
+        Self(std::ptr::null())
+    }
+}
+
+impl Text {
+    /// Null reads as empty.
+    pub fn read(&self) -> Cow<'_, str> {
+        // SAFETY: the caller passes a string that ends in zero.
+        if self.0.is_null() { Cow::Borrowed("") } else { unsafe { CStr::from_ptr(self.0) }.to_string_lossy() }
+    }
+}
+
+/// A `void *` that is only passed on.
+#[repr(transparent)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Pointer(pub usize);
+
+impl Pointer {
+    pub fn at(address: u64) -> Self {
+        Self(address as usize)
+    }
+
+    pub fn address(self) -> u64 {
+        self.0 as u64
+    }
+
+    pub fn on_host<T>(self) -> *mut T {
+        std::ptr::with_exposed_provenance_mut(self.0)
+    }
+
+    #[cold]
+    pub fn unknown(self) -> Error {
+        invalid(format!("no live block of this pool starts at {:#x}", self.0))
+    }
+}
+
+/// A stream of the device that it is passed with, valid for as long as the header asks.
+#[repr(transparent)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct RawStream(pub usize);
+
+impl RawStream {
+    pub fn borrow(self, device: &Device) -> Stream {
+        // SAFETY: the header asks that it is valid at every call that uses it.
+        unsafe { Stream::borrow(device, self.0) }
+    }
+}
+
+pub fn limit(bytes: u64) -> Option<Amount> {
+    (bytes != u64::MAX).then_some(Amount::Bytes(bytes))
+}
+
+pub fn range(offset: usize, bytes: usize) -> Result<std::ops::Range<usize>> {
+    let end = offset.checked_add(bytes).ok_or_else(|| invalid(format!("{bytes} bytes at offset {offset} wrap")))?;
+    Ok(offset..end)
+}

@@ -1,0 +1,183 @@
+//! The few CUDA calls that CNMeM needs. Nothing made here outlasts the last release.
+
+use crate::{Result, Status, Stream, process};
+use libloading::Library;
+use std::ffi::{c_int, c_uint};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+const OUT_OF_MEMORY: c_int = 2;
+const NON_BLOCKING: c_uint = 1;
+const ATTACH_GLOBAL: c_uint = 1;
+
+static EXITING: AtomicBool = AtomicBool::new(false);
+
+pub struct Driver {
+    library: Library,
+    generation: u32,
+    pub count: c_int,
+    /// Looked up once, since every call needs it where there are several GPUs.
+    current_device: unsafe extern "C" fn(*mut c_int) -> c_int,
+}
+
+/// Calls a driver function. The types must be those that `cuda.h` gives, and the arguments valid for it.
+macro_rules! call {
+    ($driver:expr, $name:ident($($argument:expr => $type:ty),*)) => {
+        match $driver.library.get::<unsafe extern "C" fn($($type),*) -> c_int>(stringify!($name)) {
+            Ok(function) if $driver.is_running() => match function($($argument),*) {
+                0 => Ok(()),
+                OUT_OF_MEMORY => Err(Status::OutOfMemory),
+                _ => Err(Status::CudaError),
+            },
+            _ => Err(Status::CudaError),
+        }
+    };
+}
+
+impl Driver {
+    pub fn get() -> Result<&'static Self> {
+        static DRIVER: OnceLock<Option<Driver>> = OnceLock::new();
+        DRIVER.get_or_init(Self::load).as_ref().filter(|driver| !driver.is_inherited()).ok_or(Status::CudaError)
+    }
+
+    fn load() -> Option<Self> {
+        extern "C" fn at_exit() {
+            EXITING.store(true, Relaxed);
+        }
+        // SAFETY: the driver's initialisers are safe to run at any time, and the signatures are those of `cuda.h`.
+        unsafe {
+            let library = Library::new("libcuda.so.1").ok()?;
+            let current_device = *library.get("cuCtxGetDevice").ok()?;
+            let (driver, mut count) =
+                (Self { library, generation: process::watch_forks(), count: 0, current_device }, 0);
+            call!(driver, cuInit(0 => c_uint)).ok()?;
+            call!(driver, cuDeviceGetCount(&mut count => *mut c_int)).ok()?;
+            // It is registered after the driver's own, so it runs first.
+            libc::atexit(at_exit);
+            Some(Self { count, ..driver })
+        }
+    }
+
+    fn is_inherited(&self) -> bool {
+        self.generation != process::generation()
+    }
+
+    fn is_running(&self) -> bool {
+        !EXITING.load(Relaxed)
+    }
+
+    /// The device that the runtime would use: that of the current context, or else the first.
+    #[inline(always)]
+    pub fn current(&self) -> c_int {
+        let mut device = 0;
+        // SAFETY: writes one integer.
+        if self.count > 1 && self.is_running() && unsafe { (self.current_device)(&mut device) } == 0 {
+            device
+        } else {
+            0
+        }
+    }
+}
+
+/// A reference to a device's primary context, and the memory taken in it.
+pub struct Context {
+    pub link: Link,
+    device: c_int,
+    chunks: Vec<u64>,
+}
+
+/// The part of a context that is needed to wait with no lock held.
+#[derive(Clone, Copy)]
+pub struct Link {
+    driver: &'static Driver,
+    handle: usize,
+}
+
+impl Link {
+    /// Runs `work` with the context current, and leaves the thread as it was.
+    fn within<T>(self, work: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
+        // SAFETY: primary contexts' handles last as long as the process.
+        unsafe { call!(self.driver, cuCtxPushCurrent_v2(self.handle => usize)) }?;
+        let result = work(self.driver);
+        // SAFETY: writes one handle. It fails only once the driver has gone, with nothing left to restore.
+        let _ = unsafe { call!(self.driver, cuCtxPopCurrent_v2(&mut 0 => *mut usize)) };
+        result
+    }
+
+    /// Blocks for all streams. One stream cannot be asked instead, since it may have been destroyed.
+    pub fn wait_for_all(self) -> Result<()> {
+        // SAFETY: takes nothing.
+        self.within(|driver| unsafe { call!(driver, cuCtxSynchronize()) })
+    }
+
+    /// Blocks for the null stream, unless `stream`, which the caller has just passed, follows it anyway.
+    pub fn follow_null_stream(self, stream: Stream) -> Result<()> {
+        let mut flags = 0;
+        // SAFETY: the streams are valid, and the first call writes one integer.
+        self.within(|driver| unsafe {
+            match call!(driver, cuStreamGetFlags(stream => Stream, &mut flags => *mut c_uint)) {
+                Ok(()) if flags & NON_BLOCKING == 0 => Ok(()),
+                _ => call!(driver, cuStreamSynchronize(0 => Stream)),
+            }
+        })
+    }
+
+    /// What tells `stream`, which the caller has just passed, from an earlier one with the same handle.
+    pub fn stream_id(self, stream: Stream) -> Option<u64> {
+        let mut id = 0;
+        // SAFETY: the stream is valid, and the call writes one integer.
+        self.within(|driver| unsafe { call!(driver, cuStreamGetId(stream => Stream, &mut id => *mut u64)) }).ok()?;
+        Some(id)
+    }
+}
+
+impl Context {
+    pub fn retain(driver: &'static Driver, ordinal: c_int) -> Result<Self> {
+        let (mut device, mut handle) = (0, 0);
+        // SAFETY: each writes one value.
+        unsafe {
+            call!(driver, cuDeviceGet(&mut device => *mut c_int, ordinal => c_int))?;
+            call!(driver, cuDevicePrimaryCtxRetain(&mut handle => *mut usize, device => c_int))?;
+        }
+        Ok(Self { link: Link { driver, handle }, device, chunks: Vec::new() })
+    }
+
+    pub fn total_memory(&self) -> Result<usize> {
+        let mut total = 0;
+        // SAFETY: writes one size.
+        unsafe { call!(self.link.driver, cuDeviceTotalMem_v2(&mut total => *mut usize, self.device => c_int)) }?;
+        Ok(total)
+    }
+
+    /// Memory that lasts until the context is dropped.
+    pub fn alloc(&mut self, len: u64, managed: bool) -> Result<u64> {
+        let (len, mut address) = (len as usize, 0);
+        // SAFETY: each allocation writes one address, and the prefetch is of that allocation.
+        self.link.within(|driver| unsafe {
+            if !managed {
+                return call!(driver, cuMemAlloc_v2(&mut address => *mut u64, len => usize));
+            }
+            call!(driver, cuMemAllocManaged(&mut address => *mut u64, len => usize, ATTACH_GLOBAL => c_uint))?;
+            // It is only a hint, which some devices refuse.
+            let _ = call!(driver, cuMemPrefetchAsync(address => u64, len => usize, self.device => c_int, 0 => Stream));
+            Ok(())
+        })?;
+        self.chunks.push(address);
+        Ok(address)
+    }
+}
+
+impl Drop for Context {
+    /// Failures go unreported, as in CNMeM: they mean that the device was reset or lost, and the memory with it.
+    fn drop(&mut self) {
+        // SAFETY: each chunk is ours and is freed once, after all work. The release undoes our own retain.
+        unsafe {
+            let _ = self.link.within(|driver| {
+                let _ = call!(driver, cuCtxSynchronize());
+                self.chunks.iter().for_each(|&address| _ = call!(driver, cuMemFree_v2(address => u64)));
+                Ok(())
+            });
+            let _ = call!(self.link.driver, cuDevicePrimaryCtxRelease_v2(self.device => c_int));
+        }
+    }
+}
