@@ -22,11 +22,15 @@ TRACES = sorted(path for path in (ROOT / "traces").glob("*.csv.gz") if "small" n
 
 # Name: the peer's source, and PYTORCH_ALLOC_CONF.
 PEERS = {
+    "ebbflow from C": ("c", ""),
+    "ebbflow's CNMeM": ("cnmem", ""),
     "PyTorch": ("torch", ""),
     "PyTorch expandable": ("torch", "expandable_segments:True"),
     "Driver pool": ("driver", ""),
     "RMM pool": ("rmm", ""),
 }
+# The sources that call our own C libraries, and how they link.
+OURS = {"c": "-lebbflow", "cnmem": "-lcnmem"}
 ALLOCATORS = ["ebbflow", *PEERS]
 # Key: the title, and the format of a figure.
 TRACE_FIGURES = {
@@ -54,8 +58,8 @@ def package_folders(name: str) -> list[Path]:
     return [Path(folder) for folder in spec.submodule_search_locations]
 
 
-def build_peer(name: str) -> None:
-    """Compiles one peer against the installed wheels."""
+def build_peer(name: str, prefix: Path) -> None:
+    """Compiles one peer against the installed wheels, or against the C libraries in `prefix`."""
     cuda = [folder / "cu13" for folder in package_folders("nvidia")]
     includes = [folder / "include" for folder in [*cuda, Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))]]
     folders, libraries = [folder / "lib" for folder in cuda], ["-l:libcudart.so.13"]
@@ -69,6 +73,10 @@ def build_peer(name: str) -> None:
         includes = [rmm / "include", rmm / "include" / "rapids", logger / "include", *includes]
         folders += [rmm / "lib64", logger / "lib64"]
         libraries += ["-lrmm", "-Wl,--no-as-needed", "-lrapids_logger"]
+    elif name in OURS:
+        includes.append(prefix / "include")
+        folders.append(prefix / "lib")
+        libraries.append(OURS[name])
     command = ["g++", "-std=c++20", "-O3", "-DNDEBUG", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC"]
     command += [str(ROOT / "bench" / "peers" / f"{name}.cpp"), "-o", str(BUILD / f"{name}.so")]
     command += [f"-isystem{folder}" for folder in includes]
@@ -85,48 +93,56 @@ def measure(harness: Path, allocator: str, job: str, repeats: int) -> Figures:
     return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
 
 
-def print_trace_table(key: str, results: dict[Path, dict[str, Figures]]) -> None:
-    """One row a trace, then the geometric mean and each peer's as a multiple of ebbflow's."""
+def print_trace_table(key: str, allocators: list[str], results: dict[Path, dict[str, Figures]]) -> None:
+    """One row a trace, then the geometric mean and each peer's as a multiple of the first allocator's."""
     title, style = TRACE_FIGURES[key]
     rows = [
-        [path.name.split(".")[0], *(format(row[a][key], style) for a in ALLOCATORS)] for path, row in results.items()
+        [path.name.split(".")[0], *(format(row[a][key], style) for a in allocators)] for path, row in results.items()
     ]
-    means = [statistics.geometric_mean(row[a][key] for row in results.values()) for a in ALLOCATORS]
+    means = [statistics.geometric_mean(row[a][key] for row in results.values()) for a in allocators]
     rows.append(["geometric mean", *(format(mean, style) for mean in means)])
-    rows.append(["÷ ebbflow's", *(f"{mean / means[0]:.2f}" for mean in means)])
-    print_table(title, ["Trace", *ALLOCATORS], rows)
+    rows.append([f"÷ {allocators[0]}", *(f"{mean / means[0]:.2f}" for mean in means)])
+    print_table(title, ["Trace", *allocators], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", nargs="*", type=Path, default=TRACES, help="RMM logs (default: those in traces/)")
+    parser.add_argument("--allocator", action="append", choices=ALLOCATORS, help="may be repeated (default: all)")
     parser.add_argument("--harness", type=Path, help="a prebuilt ebbflow-bench, for a machine without Rust")
+    parser.add_argument("--prefix", type=Path, help="what scripts/install-c made, for a machine without Rust")
     parser.add_argument("--repeats", type=int, default=3, help="processes for each figure (default: 3)")
     arguments = parser.parse_args()
+    allocators = arguments.allocator or ALLOCATORS
+    sources = {PEERS[allocator][0] for allocator in allocators if allocator in PEERS}
     harness = arguments.harness or ROOT / "target" / "release" / "ebbflow-bench"
+    prefix = (arguments.prefix or BUILD / "prefix").resolve()
     if not arguments.harness:
         subprocess.run(["cargo", "build", "--release", "-p", "ebbflow-bench"], cwd=ROOT, check=True)
+    if not arguments.prefix and sources & OURS.keys():
+        subprocess.run([ROOT / "scripts" / "install-c", prefix], stdout=sys.stderr, check=True)
     BUILD.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor() as compilers:
-        list(compilers.map(build_peer, {source for source, _ in PEERS.values()}))
+        list(compilers.map(lambda source: build_peer(source, prefix), sources))
 
     print_hardware()
     results = {
         path: {
-            allocator: measure(harness, allocator, str(path.resolve()), arguments.repeats) for allocator in ALLOCATORS
+            allocator: measure(harness, allocator, str(path.resolve()), arguments.repeats) for allocator in allocators
         }
         for path in arguments.traces
     }
     for key in TRACE_FIGURES:
-        print_trace_table(key, results)
-    others = [measure(harness, a, "threads", arguments.repeats) for a in ALLOCATORS]
+        print_trace_table(key, allocators, results)
+    others = {allocator: measure(harness, allocator, "threads", arguments.repeats) for allocator in allocators}
     # This compares ebbflow with itself, so one peer is enough for scale.
-    for allocator in ("ebbflow", "PyTorch"):
-        others[ALLOCATORS.index(allocator)].update(measure(harness, allocator, "holes", arguments.repeats))
+    for allocator in others.keys() & {"ebbflow", "ebbflow from C", "PyTorch"}:
+        others[allocator].update(measure(harness, allocator, "holes", arguments.repeats))
     rows = [
-        [title, *(f"{f[key]:,.1f}" if key in f else "not run" for f in others)] for key, title in OTHER_FIGURES.items()
+        [title, *(f"{f[key]:,.1f}" if key in f else "not run" for f in others.values())]
+        for key, title in OTHER_FIGURES.items()
     ]
-    print_table("Many blocks and many threads", ["", *ALLOCATORS], rows)
+    print_table("Many blocks and many threads", ["", *allocators], rows)
 
 
 if __name__ == "__main__":

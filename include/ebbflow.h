@@ -85,6 +85,10 @@ ebbflow_status ebbflow_pool_available(ebbflow_pool *pool, uint64_t *bytes);
 ebbflow_status ebbflow_pool_set_limit(ebbflow_pool *pool, uint64_t bytes);
 /* Gives free memory back to the driver, blocking until the work on it is done. `released` may be NULL. */
 ebbflow_status ebbflow_pool_trim(ebbflow_pool *pool, uint64_t *released);
+/* Moves synced buffers that are neither guarded nor anchored together, and gives back the memory that this empties. It
+ * moves at most `budget` bytes, which may be EBBFLOW_NO_LIMIT, and blocks until that is done. Plain blocks never move.
+ * `released` may be NULL. */
+ebbflow_status ebbflow_pool_compact(ebbflow_pool *pool, uint64_t budget, uint64_t *released);
 /* Blocks until the work queued on all streams of the pool's device is done. */
 ebbflow_status ebbflow_pool_synchronize(ebbflow_pool *pool);
 
@@ -189,6 +193,7 @@ void ebbflow_host_pool_release(ebbflow_host_pool *host_pool);
 ebbflow_status ebbflow_host_pool_stats(ebbflow_host_pool *host_pool, ebbflow_stats *stats, size_t size);
 ebbflow_status ebbflow_host_pool_set_limit(ebbflow_host_pool *host_pool, uint64_t bytes);
 ebbflow_status ebbflow_host_pool_trim(ebbflow_host_pool *host_pool, uint64_t *released);
+ebbflow_status ebbflow_host_pool_compact(ebbflow_host_pool *host_pool, uint64_t budget, uint64_t *released);
 
 /* Uninitialised memory, aligned to 512, that no transfer is using. Zero bytes give NULL. It blocks to pin memory, and
  * for transfers only when the alternative is to run out. */
@@ -202,7 +207,7 @@ ebbflow_status ebbflow_host_free(ebbflow_host_pool *host_pool, void *pointer);
 /* ---- Synced buffers ----
  * Bytes with a copy, or side, on the host and on any number of devices. They start as zero, and a side is allocated
  * at first use. Memory is lent through guards, so only stale ranges are copied and streams are ordered for you. Guards
- * that overlap may be open together only if all of them read. */
+ * that overlap may be open together only if all of them read. A pointer is valid only while its guard is open. */
 
 typedef struct ebbflow_synced ebbflow_synced;
 typedef struct ebbflow_guard ebbflow_guard;
@@ -243,6 +248,10 @@ ebbflow_status ebbflow_synced_prefetch_to_device(ebbflow_synced *synced, size_t 
                                                  ebbflow_pool *pool, ebbflow_stream stream);
 ebbflow_status ebbflow_synced_prefetch_to_host(ebbflow_synced *synced, size_t offset, size_t bytes, ebbflow_pool *pool,
                                                ebbflow_stream stream);
+/* A pool that runs short moves unguarded buffers to the host. These put a buffer last or first in line for that, and
+ * start the copies that it would need. */
+ebbflow_status ebbflow_synced_hint_needed_soon(ebbflow_synced *synced, ebbflow_pool *pool);
+ebbflow_status ebbflow_synced_hint_not_needed(ebbflow_synced *synced);
 /* Blocks until its transfers, and the work of its closed guards, are done. */
 ebbflow_status ebbflow_synced_synchronize(ebbflow_synced *synced);
 

@@ -12,7 +12,8 @@
 #include <type_traits>
 #include <utility>
 
-#if defined(__CUDACC__) && defined(__has_include)
+// Newer versions of Thrust refuse older C++, so there it has to be included first.
+#if defined(__CUDACC__) && (__cplusplus >= 201703L || defined(THRUST_VERSION))
 #if __has_include(<thrust/device_malloc_allocator.h>)
 #include <thrust/device_malloc_allocator.h>
 #define EBBFLOW_HAS_THRUST

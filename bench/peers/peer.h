@@ -9,16 +9,19 @@
 
 extern "C" {
 void peer_init();
+void peer_register(cudaStream_t stream);  // optional: called before a stream's first use
 void* peer_alloc(std::uint64_t bytes, cudaStream_t stream);
 void peer_free(void* address, std::uint64_t bytes, cudaStream_t stream);
 std::uint64_t peer_peak_held();
 }
 
+[[noreturn]] inline void give_up(const char* reason) {
+  std::fprintf(stderr, "%s\n", reason);
+  std::exit(1);
+}
+
 inline void check(cudaError_t status) {
-  if (status != cudaSuccess) {
-    std::fprintf(stderr, "%s\n", cudaGetErrorString(status));
-    std::exit(1);
-  }
+  if (status != cudaSuccess) give_up(cudaGetErrorString(status));
 }
 
 // Starts the runtime, so that doing so is not timed.

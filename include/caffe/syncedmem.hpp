@@ -5,10 +5,11 @@
 #ifndef CAFFE_SYNCEDMEM_HPP_
 #define CAFFE_SYNCEDMEM_HPP_
 
-#include <ebbflow.hpp>
+#include <ebbflow.h>
 
 #include <cstdlib>
 #include <memory>
+#include <stdexcept>
 
 #if __has_include("caffe/common.hpp")
 #include "caffe/common.hpp"
@@ -26,16 +27,15 @@ typedef struct CUstream_st* cudaStream_t;
 namespace caffe {
 namespace ebbflow_detail {
 
-[[noreturn]] inline void fail(ebbflow_status status, const char* message) {
+[[noreturn]] inline void fail(const char* message) {
 #if defined(EBBFLOW_IN_CAFFE) && defined(LOG)
   LOG(FATAL) << message;
 #endif
-  if (status == EBBFLOW_ERROR_OUT_OF_MEMORY || status == EBBFLOW_ERROR_TOO_LARGE) throw ebbflow::out_of_memory(message);
-  throw ebbflow::error(status, message);
+  throw std::runtime_error(message);
 }
 
 inline void check(ebbflow_status status) {
-  if (status != EBBFLOW_OK) fail(status, ebbflow_last_error());
+  if (status != EBBFLOW_OK) fail(ebbflow_last_error());
 }
 
 struct Release {
@@ -82,7 +82,7 @@ inline void CaffeMallocHost(void** ptr, size_t size, bool* use_cuda) {
   *use_cuda = pinned != nullptr;
   if (pinned) return ebbflow_detail::check(ebbflow_host_alloc(pinned.get(), bytes, ptr));
   *ptr = std::malloc(bytes);
-  if (!*ptr) ebbflow_detail::fail(EBBFLOW_ERROR_OUT_OF_MEMORY, "out of host memory");
+  if (!*ptr) ebbflow_detail::fail("out of host memory");
 }
 
 inline void CaffeMallocHost(void** ptr, size_t size) {
@@ -195,7 +195,7 @@ class SyncedMemory {
   static void check(ebbflow_status status) { ebbflow_detail::check(status); }
 
   static void require(bool condition, const char* message) {
-    if (!condition) ebbflow_detail::fail(EBBFLOW_ERROR_INVALID_ARGUMENT, message);
+    if (!condition) ebbflow_detail::fail(message);
   }
 
   // Made at first use, since the mode then decides whether the host's side is pinned.
@@ -215,7 +215,7 @@ class SyncedMemory {
   // The GPU that was current at first use.
   ebbflow_pool* gpu() {
 #ifdef CPU_ONLY
-    ebbflow_detail::fail(EBBFLOW_ERROR_UNSUPPORTED, "a CPU_ONLY build cannot use the GPU");
+    ebbflow_detail::fail("a CPU_ONLY build cannot use the GPU");
 #else
     if (!gpu_) {
       ebbflow_pool* pool = nullptr;

@@ -6,6 +6,8 @@ use libloading::Library;
 
 pub trait Allocator: Sync {
     type Block;
+    /// Announces a stream that lasts for as long as the allocator is used.
+    fn register(&self, _stream: &Stream) {}
     /// Exits on failure, since a figure from half a trace means nothing.
     fn alloc(&self, bytes: u64, stream: &Stream) -> Self::Block;
     fn free(&self, block: Self::Block, stream: &Stream);
@@ -38,6 +40,7 @@ impl Allocator for Pool {
 
 /// A library that implements `peers/peer.h`.
 pub struct Peer {
+    register: Option<extern "C" fn(usize)>,
     alloc: extern "C" fn(u64, usize) -> u64,
     free: extern "C" fn(u64, u64, usize),
     peak_held: extern "C" fn() -> u64,
@@ -50,6 +53,7 @@ impl Peer {
             let library = Box::leak(Box::new(Library::new(path)?));
             library.get::<extern "C" fn()>("peer_init")?();
             Ok(Self {
+                register: library.get("peer_register").ok().map(|symbol| *symbol),
                 alloc: *library.get("peer_alloc")?,
                 free: *library.get("peer_free")?,
                 peak_held: *library.get("peer_peak_held")?,
@@ -60,6 +64,10 @@ impl Peer {
 
 impl Allocator for Peer {
     type Block = (u64, u64);
+
+    fn register(&self, stream: &Stream) {
+        self.register.inspect(|register| register(stream.raw()));
+    }
 
     #[inline(always)]
     fn alloc(&self, bytes: u64, stream: &Stream) -> (u64, u64) {

@@ -43,9 +43,13 @@ fn peak_live(trace: &Trace) -> u64 {
     peak
 }
 
+fn new_stream(allocator: &impl Allocator, device: &Device) -> ebbflow::Result<Stream> {
+    device.create_stream().inspect(|stream| allocator.register(stream))
+}
+
 /// Each block is freed on the stream that it was allocated on, which is all that some peers can do.
 fn replay<A: Allocator>(allocator: &A, device: &Device, trace: &Trace) -> Outcome<Value> {
-    let streams = (0..trace.streams()).map(|_| device.create_stream()).collect::<Result<Vec<_>, _>>()?;
+    let streams = (0..trace.streams()).map(|_| new_stream(allocator, device)).collect::<Result<Vec<_>, _>>()?;
     let mut slots: Vec<Option<(A::Block, &Stream)>> = (0..trace.slots()).map(|_| None).collect();
     let (mut pass_ns, mut warm_batches, mut first_held) = (Vec::new(), Vec::new(), 0);
     for pass in 0..PASSES {
@@ -95,7 +99,7 @@ fn churn(allocator: &impl Allocator, stream: &Stream, bytes: u64, batches: usize
 
 /// One allocation and free, over and over, among few or many live blocks and as many holes.
 fn holes<A: Allocator>(allocator: &A, device: &Device) -> Outcome<Value> {
-    let stream = device.create_stream()?;
+    let stream = new_stream(allocator, device)?;
     let among = |count: usize| {
         let sized = |index: usize| allocator.alloc(512 * (1 + index as u64 * 7 % 13), &stream);
         let (kept, freed): (Vec<_>, Vec<_>) = (0..count).map(|index| (sized(index), sized(index + 5))).unzip();
@@ -111,7 +115,7 @@ fn holes<A: Allocator>(allocator: &A, device: &Device) -> Outcome<Value> {
 fn threads(allocator: &impl Allocator, device: &Device) -> Outcome<Value> {
     const THREADS: usize = 8;
     const BATCHES: usize = 300;
-    let streams = (0..THREADS).map(|_| device.create_stream()).collect::<Result<Vec<_>, _>>()?;
+    let streams = (0..THREADS).map(|_| new_stream(allocator, device)).collect::<Result<Vec<_>, _>>()?;
     let round = || {
         std::thread::scope(|scope| {
             let workers: Vec<_> =

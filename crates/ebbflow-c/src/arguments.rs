@@ -1,7 +1,7 @@
 //! Arguments that only C can make, and whose validity the header makes the caller's duty.
 
 use crate::status::invalid;
-use ebbflow::{Amount, Device, Error, Result, Stream};
+use ebbflow::{Device, Error, Result, Stream};
 use std::borrow::Cow;
 use std::ffi::{CStr, c_char};
 
@@ -60,8 +60,9 @@ impl RawStream {
     }
 }
 
-pub fn limit(bytes: u64) -> Option<Amount> {
-    (bytes != u64::MAX).then_some(Amount::Bytes(bytes))
+/// `None` for `EBBFLOW_NO_LIMIT`.
+pub fn limit<T: From<u64>>(bytes: u64) -> Option<T> {
+    (bytes != u64::MAX).then(|| bytes.into())
 }
 
 pub fn range(offset: usize, bytes: usize) -> Result<std::ops::Range<usize>> {

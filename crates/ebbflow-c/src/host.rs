@@ -58,6 +58,11 @@ extern "C" fn ebbflow_host_pool_trim(host_pool: Handle<HostPool>, released: Out<
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn ebbflow_host_pool_compact(host_pool: Handle<HostPool>, budget: u64, released: Out<u64>) -> Status {
+    offer(released, || Ok(host_pool.get()?.core.compact(limit(budget))?.freed_bytes))
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn ebbflow_host_alloc(host_pool: Handle<HostPool>, bytes: usize, pointer: Out<Pointer>) -> Status {
     give(pointer, || {
         let host_pool = host_pool.get()?;

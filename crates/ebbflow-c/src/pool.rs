@@ -97,6 +97,11 @@ extern "C" fn ebbflow_pool_trim(pool: Handle<Pool>, released: Out<u64>) -> Statu
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn ebbflow_pool_compact(pool: Handle<Pool>, budget: u64, released: Out<u64>) -> Status {
+    offer(released, || Ok(pool.get()?.core.compact(limit(budget))?.freed_bytes))
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn ebbflow_pool_synchronize(pool: Handle<Pool>) -> Status {
     run(|| pool.get()?.core.device().synchronize())
 }

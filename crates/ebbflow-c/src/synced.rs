@@ -157,6 +157,16 @@ extern "C" fn ebbflow_synced_prefetch_to_host(
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn ebbflow_synced_hint_needed_soon(synced: Handle<Synced>, pool: Handle<Pool>) -> Status {
+    run(|| synced.get()?.shared().hint_needed_soon(&pool.get()?.core))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ebbflow_synced_hint_not_needed(synced: Handle<Synced>) -> Status {
+    run(|| synced.get()?.shared().hint_not_needed())
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn ebbflow_synced_synchronize(synced: Handle<Synced>) -> Status {
     run(|| synced.get()?.exclusive().synchronize())
 }

@@ -265,6 +265,38 @@ static void a_synced_buffer_copies_only_what_is_stale(void) {
   ebbflow_guard_close(guard);
 }
 
+static void compaction_gives_back_the_gaps_between_buffers(void) {
+  enum { COUNT = 32, BYTES = 256 << 10 };
+  ebbflow_synced *data[COUNT];
+  ebbflow_guard *guard;
+  uint64_t released;
+  void *at;
+  for (unsigned char i = 0; i < COUNT; i++) {
+    OK(ebbflow_synced_create(pinned, BYTES, &data[i]));
+    OK(ebbflow_synced_open_device(data[i], EBBFLOW_OVERWRITE, 0, BYTES, pool, first, &guard, &at));
+    OK(ebbflow_fill(pool, at, BYTES, &i, 1, first));
+    ebbflow_guard_close(guard);
+  }
+  for (int i = 0; i < COUNT; i++) {
+    if (i % 8) ebbflow_synced_destroy(data[i]);
+  }
+  OK(ebbflow_pool_trim(pool, NULL));
+  const uint64_t held = stats_of(pool).held_bytes;
+  OK(ebbflow_pool_compact(pool, 0, &released));
+  CHECK(released == 0);
+  OK(ebbflow_pool_compact(pool, EBBFLOW_NO_LIMIT, &released));
+  CHECK(released > 0 && stats_of(pool).held_bytes == held - released);
+  for (int i = 0; i < COUNT; i += 8) {
+    OK(ebbflow_synced_hint_not_needed(data[i]));
+    OK(ebbflow_host_pool_compact(pinned, EBBFLOW_NO_LIMIT, NULL));
+    OK(ebbflow_synced_hint_needed_soon(data[i], pool));
+    OK(ebbflow_synced_open_host(data[i], EBBFLOW_READ, 0, BYTES, &guard, &at));
+    CHECK(all_are(at, BYTES, i));
+    ebbflow_guard_close(guard);
+    ebbflow_synced_destroy(data[i]);
+  }
+}
+
 static void *churn(void *byte) {
   for (int round = 0; round < 10; round++) {
     ebbflow_stream stream;
@@ -300,6 +332,7 @@ int main(int count, char **arguments) {
       a_workspace_only_grows,
       a_held_host_block_outlasts_its_upload,
       a_synced_buffer_copies_only_what_is_stale,
+      compaction_gives_back_the_gaps_between_buffers,
       threads_share_a_pool_while_streams_come_and_go,
   };
   CHECK(count == 2);

@@ -42,14 +42,14 @@ build_driver_tests() {
   build cc cnmem "$cnmem_tests/cnmem.c" -lcnmem
 }
 
-# $1 is how many times a process exits with work queued. The rest is a command to run each program under.
+# $1 is how many times a process exits with work queued.
 run_driver_tests() {
-  check "${@:2}" "$work/api" cuda:0
-  check "${@:2}" "$work/cuda"
-  check "${@:2}" "$work/process" cuda:0 "$1"
-  check "${@:2}" "$work/caffe" gpu
-  check "${@:2}" "$work/caffe-in-tree" gpu
-  check "${@:2}" "$work/cnmem" gpu
+  check "$work/api" cuda:0
+  check "$work/cuda"
+  check "$work/process" cuda:0 "$1"
+  check "$work/caffe" gpu
+  check "$work/caffe-in-tree" gpu
+  check "$work/cnmem" gpu
 }
 
 report() {

@@ -47,7 +47,7 @@ static void a_graph_keeps_its_addresses(Stream stream) {
     CHECK((char *)temporaries[i] + 16 * MIB <= outside || outside + 1024 * MIB <= (char *)temporaries[i]);
   }
   OK(ebbflow_pool_trim(pool, NULL));
-  /*COMPACT*/
+  OK(ebbflow_pool_compact(pool, EBBFLOW_NO_LIMIT, NULL));
   for (int i = 0; i < 1000; i++) CU(cuGraphLaunch, launchable, stream);
   CHECK(device_has(pool, result, 4096, 2, stream));
   for (size_t at = 0; at < 1024 * MIB; at += 8 * MIB) CHECK(device_has(pool, outside + at, 512, 9, stream));

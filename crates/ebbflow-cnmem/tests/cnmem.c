@@ -194,7 +194,11 @@ static void a_forked_child_cannot_free(void) {
   int status;
   init(4096, NULL, 0);
   void *block = take(512, NULL);
-  if (fork() == 0) _Exit(cnmemFree(block, NULL) != CNMEM_STATUS_CUDA_ERROR || cnmemFinalize() != CNMEM_STATUS_CUDA_ERROR);
+  if (fork() == 0) {
+    GIVES(CUDA_ERROR, cnmemFree(block, NULL));
+    GIVES(CUDA_ERROR, cnmemFinalize());
+    _Exit(0);
+  }
   CHECK(wait(&status) > 0 && status == 0);
 }
 
