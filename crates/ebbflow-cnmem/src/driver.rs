@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 const OUT_OF_MEMORY: c_int = 2;
 const NON_BLOCKING: c_uint = 1;
-const ATTACH_GLOBAL: c_uint = 1;
+const GLOBAL: c_uint = 1;
 
 static EXITING: AtomicBool = AtomicBool::new(false);
 
@@ -152,15 +152,13 @@ impl Context {
     /// Memory that lasts until the context is dropped.
     pub fn alloc(&mut self, len: u64, managed: bool) -> Result<u64> {
         let (len, mut address) = (len as usize, 0);
-        // SAFETY: each allocation writes one address, and the prefetch is of that allocation.
+        // SAFETY: each writes one address.
         self.link.within(|driver| unsafe {
-            if !managed {
-                return call!(driver, cuMemAlloc_v2(&mut address => *mut u64, len => usize));
+            match managed {
+                false => call!(driver, cuMemAlloc_v2(&mut address => *mut u64, len => usize)),
+                // It is not prefetched: that makes the driver keep device memory after the free.
+                true => call!(driver, cuMemAllocManaged(&mut address => *mut u64, len => usize, GLOBAL => c_uint)),
             }
-            call!(driver, cuMemAllocManaged(&mut address => *mut u64, len => usize, ATTACH_GLOBAL => c_uint))?;
-            // It is only a hint, which some devices refuse.
-            let _ = call!(driver, cuMemPrefetchAsync(address => u64, len => usize, self.device => c_int, 0 => Stream));
-            Ok(())
         })?;
         self.chunks.push(address);
         Ok(address)

@@ -78,7 +78,7 @@ static void figures_are_exact(void) {
 static void bad_calls_change_nothing(void) {
   const Stream late = new_stream(BLOCKING);
   void *out = &out;
-  init(4096, NULL, 0);
+  init(4096, NULL, CNMEM_FLAGS_CANNOT_GROW);
   OK(cnmemMalloc(NULL, 0, NULL));
   OK(cnmemMalloc(&out, 0, NULL));
   OK(cnmemFree(out, NULL));
@@ -97,8 +97,8 @@ static void bad_calls_change_nothing(void) {
   CHECK(figures_are(late, 1024, 1024) && figures_are(NULL, 3072, 4096));
   /* A dead stream can still be stolen from. */
   CU(cuStreamDestroy_v2, late);
-  OK(cnmemFinalize());
-  init(4096, NULL, 0);
+  take(4096, NULL);
+  CHECK(figures_are(NULL, 0, 4096));
 }
 
 /* Frees all the memory with a slow write still queued, and checks that the next owner's write comes after it. */
@@ -202,6 +202,19 @@ static void a_forked_child_cannot_free(void) {
   CHECK(wait(&status) > 0 && status == 0);
 }
 
+static void finalizing_gives_everything_back(unsigned flags) {
+  size_t before, after, total, too_much[] = {8 * MIB, 512};
+  CU(cuMemGetInfo_v2, &before, &total);
+  const cnmemDevice_t greedy = {0, 8 * MIB, 2, streams, too_much};
+  GIVES(OUT_OF_MEMORY, cnmemInit(1, &greedy, flags | CNMEM_FLAGS_CANNOT_GROW));
+  init(4096, NULL, flags);
+  take(4 * MIB, streams[0]);
+  OK(cnmemFree(take(4 * MIB, streams[1]), streams[1]));
+  OK(cnmemFinalize());
+  CU(cuMemGetInfo_v2, &after, &total);
+  CHECK(after == before);
+}
+
 static void release_at_exit(void) { OK(cnmemRelease()); }
 
 int main(int count, char **arguments) {
@@ -226,18 +239,15 @@ int main(int count, char **arguments) {
   use_gpu(0);
   streams[0] = new_stream(BLOCKING);
   streams[1] = new_stream(NON_BLOCKING);
-  /* The driver keeps some memory from the first use of each feature, so the first two rounds are not compared. */
-  for (int round = 0; round < 4; round++) {
-    size_t before, after, total;
-    kind = round % 2 ? CNMEM_FLAGS_MANAGED : CNMEM_FLAGS_DEFAULT;
-    CU(cuMemGetInfo_v2, &before, &total);
+  /* The driver caches managed pages that have been touched, so this comes before any are. */
+  finalizing_gives_everything_back(CNMEM_FLAGS_DEFAULT);
+  finalizing_gives_everything_back(CNMEM_FLAGS_MANAGED);
+  for (kind = CNMEM_FLAGS_DEFAULT; kind <= CNMEM_FLAGS_MANAGED; kind += CNMEM_FLAGS_MANAGED) {
     for (size_t i = 0; i < sizeof tests / sizeof *tests; i++) {
       tests[i]();
       OK(cnmemFinalize());
       nothing_works_uninitialised();
     }
-    CU(cuMemGetInfo_v2, &after, &total);
-    CHECK(round < 2 || after == before);
   }
   kind = CNMEM_FLAGS_DEFAULT;
   init(4096, NULL, 0);

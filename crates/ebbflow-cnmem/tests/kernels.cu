@@ -65,11 +65,11 @@ static void sum_on_several_streams(unsigned flags) {
 // In a new context, with blocks still allocated and their streams destroyed.
 static void finalizing_gives_everything_back(size_t size, unsigned flags) {
   OK(cudaDeviceReset());
-  OK(cudaFree(nullptr));
-  const size_t before = free_on_device();
   cudaStream_t streams[2];
   void* block;
   for (cudaStream_t& stream : streams) OK(cudaStreamCreate(&stream));
+  // The driver keeps what it takes for a context's first stream.
+  const size_t before = free_on_device();
   const cnmemDevice_t device = {0, size, 2, streams, nullptr};
   OK(cnmemInit(1, &device, flags));
   OK(cnmemMalloc(&block, 4096, streams[0]));

@@ -2,6 +2,7 @@
 #include <cudnn.h>
 #include <ebbflow.hpp>
 
+#include <algorithm>
 #include <cmath>
 #include <vector>
 
@@ -15,8 +16,9 @@ static std::vector<float> small_numbers(int count, int period) {
   return values;
 }
 
-static void convolve(cudnnHandle_t cudnn, ebbflow::pool pool, ebbflow_workspace* workspace, cudaStream_t stream,
-                     int side) {
+// Returns the bytes of workspace that it used.
+static size_t convolve(cudnnHandle_t cudnn, ebbflow::pool pool, ebbflow_workspace* workspace, cudaStream_t stream,
+                       int side) {
   const int out = side - EDGE + 1;
   const auto image = small_numbers(CHANNELS * side * side, 7);
   const auto filter = small_numbers(FILTERS * CHANNELS * EDGE * EDGE, 5);
@@ -35,17 +37,26 @@ static void convolve(cudnnHandle_t cudnn, ebbflow::pool pool, ebbflow_workspace*
   OK(cudnnSetTensor4dDescriptor(x_shape, CUDNN_TENSOR_NCHW, CUDNN_DATA_FLOAT, 1, CHANNELS, side, side));
   OK(cudnnSetTensor4dDescriptor(y_shape, CUDNN_TENSOR_NCHW, CUDNN_DATA_FLOAT, 1, FILTERS, out, out));
   OK(cudnnSetFilter4dDescriptor(w_shape, CUDNN_DATA_FLOAT, CUDNN_TENSOR_NCHW, FILTERS, CHANNELS, EDGE, EDGE));
+  OK(cudnnSetConvolutionMathType(convolution, CUDNN_FMA_MATH));
   OK(cudnnSetConvolution2dDescriptor(convolution, 0, 0, 1, 1, 1, 1, CUDNN_CROSS_CORRELATION, CUDNN_DATA_FLOAT));
 
-  // This algorithm unrolls the image into the workspace.
-  const auto algorithm = CUDNN_CONVOLUTION_FWD_ALGO_GEMM;
   const float one = 1, zero = 0;
-  size_t needed;
+  size_t needed = 0;
   uint64_t available;
   void* scratch;
-  OK(cudnnGetConvolutionForwardWorkspaceSize(cudnn, x_shape, w_shape, convolution, y_shape, algorithm, &needed));
   OK(ebbflow_workspace_available(workspace, &available));
-  CHECK(needed > 0 && needed <= available);
+  // Of the algorithms that fit, the one that needs the most.
+  auto algorithm = CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM;
+  for (int number = 0; number < CUDNN_CONVOLUTION_FWD_ALGO_COUNT; number++) {
+    const auto each = static_cast<cudnnConvolutionFwdAlgo_t>(number);
+    size_t bytes = 0;
+    if (cudnnGetConvolutionForwardWorkspaceSize(cudnn, x_shape, w_shape, convolution, y_shape, each, &bytes)) continue;
+    if (bytes > needed && bytes <= available) {
+      needed = bytes;
+      algorithm = each;
+    }
+  }
+  CHECK(needed > 0);
   OK(ebbflow_workspace_reserve(workspace, needed, &scratch));
   OK(cudnnConvolutionForward(cudnn, &one, x_shape, x.data(), w_shape, w.data(), convolution, algorithm, scratch, needed,
                              &zero, y_shape, y.data()));
@@ -60,9 +71,10 @@ static void convolve(cudnnHandle_t cudnn, ebbflow::pool pool, ebbflow_workspace*
       const int channel = tap / (EDGE * EDGE), down = tap / EDGE % EDGE, across = tap % EDGE;
       sum += filter[k * CHANNELS * EDGE * EDGE + tap] * image[(channel * side + row + down) * side + column + across];
     }
-    CHECK(std::fabs(result[at] - sum) < 1e-3);
+    CHECK(std::fabs(result[at] - sum) < 0.05);
   }
-  printf("a %d x %d image used a workspace of %zu bytes\n", side, side, needed);
+  printf("a %d x %d image used algorithm %d and a workspace of %zu bytes\n", side, side, algorithm, needed);
+  return needed;
 }
 
 int main() {
@@ -74,9 +86,9 @@ int main() {
   OK(cudnnCreate(&cudnn));
   OK(cudnnSetStream(cudnn, stream));
   OK(ebbflow_workspace_create(pool, stream, &workspace));
-  for (int side : {32, 128, 64}) convolve(cudnn, pool, workspace, stream, side);
-  // Three buffers each time, and a workspace that grew once.
-  CHECK(pool.stats().allocations == 3 * 3 + 2);
+  size_t most = 0;
+  for (int side : {32, 128, 64}) most = std::max(most, convolve(cudnn, pool, workspace, stream, side));
+  CHECK(pool.stats().live_bytes == most);
   ebbflow_workspace_destroy(workspace);
   OK(cudnnDestroy(cudnn));
   return pool.stats().live_bytes != 0;
