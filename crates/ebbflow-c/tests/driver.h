@@ -38,7 +38,8 @@ int cuGraphDestroy(void *);
 }
 #endif
 
-#define CU(name, ...) OK(((__typeof__(name) *)symbol_of("libcuda.so.1", #name))(__VA_ARGS__))
+#define DRIVER(name) ((__typeof__(name) *)symbol_of("libcuda.so.1", #name))
+#define CU(name, ...) OK(DRIVER(name)(__VA_ARGS__))
 
 static inline void *symbol_of(const char *library, const char *name) {
   void *handle = dlopen(library, RTLD_NOW), *symbol = handle ? dlsym(handle, name) : NULL;

@@ -215,6 +215,32 @@ static void finalizing_gives_everything_back(unsigned flags) {
   CHECK(after == before);
 }
 
+void ebbflow_standin_fail(uint64_t, int);
+int ebbflow_standin_cancel_failure(void);
+
+/* Fails each driver call in turn, from the start to a steal. */
+static void a_failing_driver_loses_no_memory(void) {
+  if (!dlsym(dlopen("libcuda.so.1", RTLD_NOW), "ebbflow_standin_fail")) {
+    puts("skipped: failing calls need the stand-in driver");
+    return;
+  }
+  size_t before, after, total, reserves[] = {4096, 0};
+  const cnmemDevice_t device = {0, 4096, 2, streams, reserves};
+  CU(cuMemGetInfo_v2, &before, &total);
+  for (int skip = 0, is_past_the_end = 0; !is_past_the_end; skip++) {
+    void *block = NULL;
+    DRIVER(ebbflow_standin_fail)(skip, 999);
+    const cnmemStatus_t started = cnmemInit(1, &device, CNMEM_FLAGS_CANNOT_GROW);
+    const cnmemStatus_t status = started ? started : cnmemMalloc(&block, 4096, streams[1]);
+    is_past_the_end = DRIVER(ebbflow_standin_cancel_failure)();
+    CHECK(status == (block ? CNMEM_STATUS_SUCCESS : CNMEM_STATUS_CUDA_ERROR));
+    if (!started && !block) take(4096, streams[1]);
+    if (!started) OK(cnmemFinalize());
+    CU(cuMemGetInfo_v2, &after, &total);
+    CHECK(after == before);
+  }
+}
+
 static void release_at_exit(void) { OK(cnmemRelease()); }
 
 int main(int count, char **arguments) {
@@ -242,6 +268,7 @@ int main(int count, char **arguments) {
   /* The driver caches managed pages that have been touched, so this comes before any are. */
   finalizing_gives_everything_back(CNMEM_FLAGS_DEFAULT);
   finalizing_gives_everything_back(CNMEM_FLAGS_MANAGED);
+  a_failing_driver_loses_no_memory();
   for (kind = CNMEM_FLAGS_DEFAULT; kind <= CNMEM_FLAGS_MANAGED; kind += CNMEM_FLAGS_MANAGED) {
     for (size_t i = 0; i < sizeof tests / sizeof *tests; i++) {
       tests[i]();
