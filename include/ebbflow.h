@@ -278,10 +278,12 @@ ebbflow_status ebbflow_synced_get_stats(ebbflow_synced *synced, ebbflow_synced_s
 ebbflow_status ebbflow_pool_create_opencl(void *context, void *device, const char *settings, ebbflow_pool **pool);
 /* Both last as long as the pool. */
 ebbflow_status ebbflow_pool_cl_context(ebbflow_pool *pool, void **context, void **device);
-/* A sub-buffer for `bytes` at the start of a block or workspace. The caller releases it. */
-ebbflow_status ebbflow_cl_mem(ebbflow_pool *pool, void *pointer, size_t bytes, void **mem);
-/* A sub-buffer for a device guard's range, which lasts until the guard is closed. The range starts `offset` bytes into
- * it. If `offset` is NULL, the call fails unless that is 0, as it is for a range from the buffer's start. */
+/* A cl_mem in which a range of a block or workspace starts at the byte `offset`. The caller releases it, before
+ * freeing the block. */
+ebbflow_status ebbflow_cl_mem(ebbflow_pool *pool, void *pointer, size_t bytes, void **mem, size_t *offset);
+/* The same for a device guard's range, but it lasts until the guard is closed, and the caller does not release it.
+ * With a NULL `offset` it is exactly the range, which must then start at a multiple of the device's alignment, as the
+ * buffer does. On NVIDIA's driver that can block for queued commands on an overlapping cl_mem. */
 ebbflow_status ebbflow_guard_cl_mem(ebbflow_guard *guard, void **mem, size_t *offset);
 
 #ifdef __cplusplus

@@ -2,14 +2,12 @@
 
 use crate::arguments::{Pointer, Text};
 use crate::handle::Handle;
+use crate::lock;
 use crate::pool::Pool;
 use crate::status::{Out, Status, cleared, give, invalid};
 use crate::synced::Guard;
-use ebbflow::{Device, Error};
-
-fn misplaced(offset: u64) -> Error {
-    invalid(format!("the range starts {offset} bytes past where a cl_mem can"))
-}
+use ebbflow::Device;
+use ebbflow::opencl::ClMem;
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ebbflow_pool_create_opencl(
@@ -37,10 +35,19 @@ extern "C" fn ebbflow_pool_cl_context(pool: Handle<Pool>, context: Out<Pointer>,
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn ebbflow_cl_mem(pool: Handle<Pool>, pointer: Pointer, bytes: usize, mem: Out<Pointer>) -> Status {
-    give(mem, || match pool.get()?.core.device().cl_mem_at(pointer.address(), bytes as u64)? {
-        (mem, 0) => Ok(Pointer(mem.into_raw()?.expose_provenance())),
-        (_, offset) => Err(misplaced(offset)),
+extern "C" fn ebbflow_cl_mem(
+    pool: Handle<Pool>,
+    pointer: Pointer,
+    bytes: usize,
+    mem: Out<Pointer>,
+    offset: Out<usize>,
+) -> Status {
+    let offset = cleared(offset);
+    give(mem, || {
+        let (offset, (mem, start)) = (offset?, pool.get()?.core.device().cl_mem_at(pointer.address(), bytes as u64)?);
+        let mem = mem.into_raw()?;
+        *offset = start as usize;
+        Ok(Pointer(mem.expose_provenance()))
     })
 }
 
@@ -48,16 +55,22 @@ extern "C" fn ebbflow_cl_mem(pool: Handle<Pool>, pointer: Pointer, bytes: usize,
 extern "C" fn ebbflow_guard_cl_mem(guard: Handle<Guard>, mem: Out<Pointer>, offset: Out<usize>) -> Status {
     let offset = offset.map(|offset| offset.write(0));
     give(mem, || {
-        let Guard::Device { guard: Some(guard), cl_mem, .. } = guard.get()? else {
+        let Guard::Device { guard: Some(guard), cl_mems, .. } = guard.get()? else {
             return Err(invalid("a host guard has no cl_mem"));
         };
-        let found = guard.stream().device().cl_mem_at(guard.address(), guard.len() as u64)?;
-        let (mem, start) = cl_mem.get_or_init(|| found);
-        match offset {
-            Some(offset) => *offset = *start as usize,
-            None if *start != 0 => return Err(misplaced(*start)),
-            None => {}
+        let mem = match offset {
+            Some(offset) => {
+                let (mem, start) = guard.cl_mem_with_offset()?;
+                *offset = start as usize;
+                mem
+            }
+            None => guard.cl_mem()?,
+        };
+        let (raw, mut kept) = (mem.raw(), lock(cl_mems));
+        if kept.iter().all(|kept| kept.raw() != raw) {
+            // SAFETY: only the lifetime changes, and the guard drops these before it ends.
+            kept.push(unsafe { std::mem::transmute::<ClMem<'_>, ClMem<'static>>(mem) });
         }
-        Ok(Pointer(mem.raw().expose_provenance()))
+        Ok(Pointer(raw.expose_provenance()))
     })
 }

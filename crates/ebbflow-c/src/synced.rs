@@ -11,7 +11,7 @@ use crate::status::{Out, Status, cleared, give, invalid, run};
 use ebbflow::opencl::ClMem;
 use ebbflow::{Access, Device, DeviceGuard, HostGuard, KeepAlive, Result, Stream};
 use std::ffi::c_int;
-use std::sync::{Mutex, OnceLock, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 pub struct Synced {
     core: RwLock<ebbflow::Synced<u8>>,
@@ -21,14 +21,15 @@ pub struct Synced {
 
 pub enum Guard {
     Host { _guard: HostGuard<u8> },
-    Device { guard: Option<DeviceGuard<'static, u8>>, cl_mem: OnceLock<(ClMem<'static>, u64)>, _pool: Shared<Pool> },
+    Device { guard: Option<DeviceGuard<'static, u8>>, cl_mems: Mutex<Vec<ClMem<'static>>>, _pool: Shared<Pool> },
 }
 
 impl Drop for Guard {
     fn drop(&mut self) {
-        if let Self::Device { guard, .. } = self
+        if let Self::Device { guard, cl_mems, .. } = self
             && let Some(guard) = guard.take()
         {
+            lock(cl_mems).clear();
             let stream = guard.stream().clone();
             // It fails only if given another stream.
             let _ = guard.end_on(&stream);
@@ -122,7 +123,7 @@ extern "C" fn ebbflow_synced_open_device(
             synced.keep_if_anchored(Some(stream.device()), || guard.keep_alive());
         }
         *pointer = Pointer::at(guard.address());
-        Ok(Handle::new(Guard::Device { guard: Some(guard), cl_mem: OnceLock::new(), _pool: pool }))
+        Ok(Handle::new(Guard::Device { guard: Some(guard), cl_mems: Mutex::default(), _pool: pool }))
     })
 }
 

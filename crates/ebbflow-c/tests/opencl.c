@@ -14,7 +14,8 @@ int clReleaseMemObject(void *);
 #define CL(name, ...) ((__typeof__(name) *)symbol_of("libOpenCL.so.1", #name))(__VA_ARGS__)
 
 int main(void) {
-  const char *source = "kernel void add(global uchar *to, global uchar *from) { to[get_global_id(0)] += from[0]; }";
+  const char *source =
+      "kernel void add(global uchar *to, global uchar *from, ulong at) { to[get_global_id(0)] += from[at]; }";
   ebbflow_pool *owner, *pool;
   ebbflow_host_pool *plain;
   ebbflow_synced *data;
@@ -37,12 +38,14 @@ int main(void) {
   FAILS(INVALID_ARGUMENT, ebbflow_guard_cl_mem(guard, &to, NULL));
   ebbflow_guard_close(guard);
 
-  void *block = filled(pool, 16, 2, queue);
-  OK(ebbflow_cl_mem(pool, block, 16, &from));
+  void *block = filled(pool, 16, 0, queue);
+  OK(ebbflow_fill(pool, (char *)block + 3, 1, "\2", 1, queue));
+  OK(ebbflow_cl_mem(pool, (char *)block + 3, 1, &from, &offset));
   OK(ebbflow_synced_open_device(data, EBBFLOW_WRITE, 0, count, pool, queue, &guard, &at));
   OK(ebbflow_guard_cl_mem(guard, &to, NULL));
   OK(CL(clSetKernelArg, kernel, 0, sizeof to, &to));
   OK(CL(clSetKernelArg, kernel, 1, sizeof from, &from));
+  OK(CL(clSetKernelArg, kernel, 2, sizeof offset, &offset));
   OK(CL(clEnqueueNDRangeKernel, queue, kernel, 1, NULL, &count, NULL, 0, NULL, NULL));
   ebbflow_guard_close(guard);
   OK(CL(clReleaseMemObject, from));
@@ -54,7 +57,7 @@ int main(void) {
   OK(ebbflow_synced_open_device(data, EBBFLOW_READ, 5, 1, pool, queue, &guard, &at));
   FAILS(INVALID_ARGUMENT, ebbflow_guard_cl_mem(guard, &to, NULL));
   OK(ebbflow_guard_cl_mem(guard, &to, &offset));
-  CHECK(to != NULL && offset == 5);
+  CHECK(to != NULL && offset % 256 == 5);
   ebbflow_guard_close(guard);
   ebbflow_synced_destroy(data);
   ebbflow_host_pool_release(plain);
