@@ -67,8 +67,8 @@ fn a_buffer_is_ordered_across_the_per_thread_streams_that_it_is_lent_to() {
 #[test]
 #[ignore = "needs a GPU"]
 fn letting_go_of_another_contexts_stream_leaves_the_callers_context_current() {
-    let rig = Rig::new("");
-    stream(&CudaContext::new_non_primary(0, 0).unwrap().new_stream().unwrap()).unwrap();
+    let (rig, other) = (Rig::new(""), CudaContext::new_non_primary(0, 0).unwrap());
+    stream(&other.new_stream().unwrap()).unwrap();
     rig.context.bind_to_thread().unwrap();
     stream(&rig.stream).unwrap();
     assert_eq!(result::ctx::get_current().unwrap(), Some(rig.context.cu_ctx()));
