@@ -24,6 +24,7 @@ impl<T: Pod> Buffer<T> {
     ///
     /// # Safety
     /// Every value must be written before it is read.
+    #[track_caller]
     pub unsafe fn uninit(pool: &Pool, len: usize, stream: &Stream) -> Result<Self> {
         let requested = len as u128 * size_of::<T>() as u128;
         let info = pool.device().info();
@@ -33,6 +34,7 @@ impl<T: Pod> Buffer<T> {
     }
 
     /// A buffer of `len` zeros, which are written in stream order. Blocks only as [`Pool::alloc`] does.
+    #[track_caller]
     pub fn zeroed(pool: &Pool, len: usize, stream: &Stream) -> Result<Self> {
         // SAFETY: it is returned only once the fill is queued.
         let mut buffer = unsafe { Self::uninit(pool, len, stream) }?;
@@ -41,6 +43,7 @@ impl<T: Pod> Buffer<T> {
     }
 
     /// A copy of `values`. Blocks the host until the stream has made it.
+    #[track_caller]
     pub fn from_slice(pool: &Pool, values: &[T], stream: &Stream) -> Result<Self> {
         // SAFETY: it is returned only once the copy is made.
         let mut buffer = unsafe { Self::uninit(pool, values.len(), stream) }?;

@@ -65,6 +65,14 @@ pub enum Error {
     /// An out-of-memory handler panicked, with this message.
     #[error("the out-of-memory handler panicked: {0}")]
     HandlerPanicked(String),
+    /// A recording could not be written.
+    #[error("cannot record to {path:?}: {cause}")]
+    Recording {
+        /// The log.
+        path: std::path::PathBuf,
+        /// The system's words for it.
+        cause: String,
+    },
     /// The device was opened before this process was forked.
     #[error("this process was forked after the device was opened; start workers by spawning, or fork earlier")]
     Forked,

@@ -22,6 +22,7 @@ impl Workspace {
 
     /// Makes it at least `bytes` long, and returns its address. Work already queued can still use the old memory.
     /// If this fails, the workspace is as it was. Blocks only as [`Pool::alloc`] does.
+    #[track_caller]
     pub fn reserve(&mut self, bytes: u64) -> Result<u64> {
         if bytes > self.len() {
             self.block = Some(self.pool.alloc(bytes, &self.stream)?);

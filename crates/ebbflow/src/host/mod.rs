@@ -76,7 +76,7 @@ impl HostPool {
 
     fn over(source: &Device, pinner: Option<Arc<Pinner>>, config: &Config) -> Result<Self> {
         // Settings meant for a GPU's pool should do here too.
-        let config = Config { mode: config.mode.filter(|&mode| mode != Mode::Pages), ..config.clone() };
+        let config = Config { mode: config.mode.filter(|&mode| mode != Mode::Pages), record: None, ..config.clone() };
         let (pool, stream) = (Pool::with_config(source, &config)?, source.default_stream());
         let shared = Shared { waiting: Waiting::default(), pool, stream, refusals: AtomicU64::new(0), pinner };
         Ok(Self {

@@ -5,6 +5,7 @@ use super::heap::{ArenaId, MAIN_ARENA, Phase};
 use super::miss::Miss;
 use super::release::Heaps;
 use super::routing::Source;
+use super::watch::Request;
 use super::{Block, Core, Pool};
 use crate::backend::fence::CaptureNotice;
 use crate::backend::stream::StreamKey;
@@ -67,6 +68,7 @@ impl Arena {
     }
 
     /// Like [`Pool::alloc`], in this arena whatever the routes say.
+    #[track_caller]
     pub fn alloc(&self, bytes: u64, stream: &Stream) -> Result<Block> {
         self.core()?.alloc(bytes, 1, Some(stream), Some(self.id()))
     }
@@ -74,6 +76,7 @@ impl Arena {
     /// Allocates exactly the bytes at `address`, which an earlier block of this frozen arena covered. This is how
     /// the blocks that a graph writes come back to life after a replay. It blocks the host only on a capturing
     /// stream, and only if another stream's work on those bytes is unfinished.
+    #[track_caller]
     pub fn alloc_at(&self, address: u64, bytes: u64, stream: &Stream) -> Result<Block> {
         let core = self.core()?;
         if !core.home.lock().is_frozen(self.id()) {
@@ -81,6 +84,11 @@ impl Arena {
         }
         if !address.is_multiple_of(core.alignment) || bytes == 0 {
             return Err(Error::InvalidArgument(format!("no block of {bytes} bytes can start at {address:#x}")));
+        }
+        if core.is_watched() {
+            let request =
+                Request { bytes, alignment: 1, stream: Some(stream), arena: Some(self.id()), address: Some(address) };
+            return core.alloc_watched(request, std::panic::Location::caller());
         }
         Miss::new(core, bytes, core.footprint(bytes, 1)?, Some(stream), Some(self.id()))?.serve_at(address)
     }

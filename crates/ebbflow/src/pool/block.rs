@@ -8,6 +8,7 @@ use super::lanes::{LaneId, LaneKey, Party};
 use super::release::Heaps;
 use super::state::State;
 use super::views::ViewId;
+use super::watch::{Deed, Note};
 use crate::backend::stream::StreamKey;
 use crate::fit::NodeId;
 use crate::{Error, Result, Stream};
@@ -21,6 +22,7 @@ pub(super) struct Detail {
     pub view: Option<(ViewId, Vec<NodeId>)>,
     /// Other streams that use it.
     pub marks: Vec<Party>,
+    pub note: Option<Box<Note>>,
 }
 
 /// Where a block is, as the pool knows it.
@@ -144,10 +146,28 @@ impl Block {
         }
     }
 
-    /// Moves the address up to a multiple of `alignment`, within the padding that was allocated for it.
-    pub(super) fn align_to(mut self, alignment: u64) -> Self {
-        self.address = self.address.next_multiple_of(alignment);
+    /// Moves the address past a `guard` and up to a multiple of `alignment`, within the padding allocated for that.
+    pub(super) fn align_past(mut self, guard: u64, alignment: u64) -> Self {
+        self.address = (self.address + guard).next_multiple_of(alignment);
         self
+    }
+
+    pub(super) fn with_note(mut self, note: Note) -> Self {
+        self.detail.get_or_insert_default().note = Some(Box::new(note));
+        self
+    }
+
+    pub(super) fn is_marked(&self) -> bool {
+        self.detail.as_ref().is_some_and(|detail| !detail.marks.is_empty())
+    }
+
+    /// Leaves an empty block behind. The result still has the memory, but its bytes no longer count as live.
+    pub(super) fn take_as_freed(&mut self) -> Self {
+        let mut freed = std::mem::replace(self, Self::EMPTY);
+        if let Some(home) = freed.home {
+            home.lock().counts.live -= std::mem::take(&mut freed.len);
+        }
+        freed
     }
 
     #[inline(always)]
@@ -175,7 +195,11 @@ impl Block {
     }
 
     /// Follows a move within its heap.
-    pub(super) fn reseat(&mut self, node: NodeId, address: u64) {
+    pub(super) fn reseat(&mut self, core: &Core, node: NodeId, address: u64) {
+        if let Some(note) = self.detail.as_ref().and_then(|detail| detail.note.as_ref()) {
+            note.tell(core, Deed::Freed, (self.address, self.len), None);
+            note.tell(core, Deed::Allocated, (address, self.len), None);
+        }
         (self.node, self.address) = (node, address);
         if let Some(detail) = &mut self.detail {
             detail.view = None;
@@ -203,6 +227,13 @@ impl Block {
 
     #[inline(never)]
     fn free_slowly(&mut self, last_user: Option<(Party, &Stream)>) {
+        if let Some(note) = self.detail.as_mut().and_then(|detail| detail.note.take())
+            && let Ok(Some(core)) = self.core()
+        {
+            let stream = last_user.as_ref().map(|(_, stream)| *stream);
+            note.tell(&core, Deed::Freed, (self.address, self.len), stream);
+            core.debug.iter().zip(note.entry).for_each(|(debug, entry)| debug.hold(&core, self, entry, stream));
+        }
         let Some(home) = self.home.take() else { return };
         let detail = self.detail.take().unwrap_or_default();
         let mut state = home.lock();

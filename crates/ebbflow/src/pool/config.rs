@@ -2,8 +2,10 @@
 
 use crate::{Amount, Error, Result};
 use std::fmt;
+use std::path::PathBuf;
 
 const VARIABLE: &str = "EBBFLOW_CONF";
+const KEYS: &str = "limit, headroom, reserve, max_idle, mode, spill, record, sites, overwrite and debug";
 
 /// How a pool gets memory from the driver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,11 +52,30 @@ pub struct Config {
     pub mode: Option<Mode>,
     /// Whether unguarded [`Synced`](crate::Synced) data goes to the host when the alternative is to run out.
     pub spill: bool,
+    /// A file to [record](crate::Pool::record) the requests to. If another pool has it, a number is added to the name.
+    pub record: Option<PathBuf>,
+    /// Whether that recording keeps call sites.
+    pub sites: bool,
+    /// Whether it replaces a file from an earlier process. If not, a number is added to the name.
+    pub overwrite: bool,
+    /// Whether blocks get guard bytes, freed ones get poison, and leaks are listed at exit.
+    pub debug: bool,
 }
 
 impl Default for Config {
     fn default() -> Self {
-        Self { limit: None, headroom: None, reserve: None, max_idle: None, mode: None, spill: true }
+        Self {
+            limit: None,
+            headroom: None,
+            reserve: None,
+            max_idle: None,
+            mode: None,
+            spill: true,
+            record: None,
+            sites: false,
+            overwrite: true,
+            debug: false,
+        }
     }
 }
 
@@ -72,6 +93,12 @@ impl Config {
             "reserve" => self.reserve = amount()?,
             "max_idle" => self.max_idle = amount()?,
             "spill" => self.spill = switch(value)?,
+            "record" => {
+                self.record = Some(value.into()).filter(|_| !value.is_empty() && !value.eq_ignore_ascii_case("none"))
+            }
+            "sites" => self.sites = switch(value)?,
+            "overwrite" => self.overwrite = switch(value)?,
+            "debug" => self.debug = switch(value)?,
             "mode" => {
                 self.mode = match value.to_ascii_lowercase().as_str() {
                     "auto" => None,
@@ -81,7 +108,7 @@ impl Config {
                     _ => return Err(format!("{value:?} is not one of auto, pages, chunks and off")),
                 }
             }
-            _ => return Err("unknown; the settings are limit, headroom, reserve, max_idle, mode and spill".into()),
+            _ => return Err(format!("unknown; the settings are {KEYS}")),
         }
         Ok(())
     }
@@ -98,12 +125,15 @@ fn switch(value: &str) -> Result<bool, String> {
 impl std::str::FromStr for Config {
     type Err = Error;
 
-    /// Reads `key=value` pairs separated by commas. If a key comes twice, the last one counts.
+    /// Reads `key=value` pairs separated by commas. If a key comes twice, the last one counts. `\,` is a comma
+    /// within a value.
     fn from_str(text: &str) -> Result<Self> {
         let mut config = Self::default();
-        for pair in text.split(',').map(str::trim).filter(|pair| !pair.is_empty()) {
+        let mut last = ' ';
+        let pairs = text.split(|next| std::mem::replace(&mut last, next) != '\\' && next == ',');
+        for pair in pairs.map(str::trim).filter(|pair| !pair.is_empty()) {
             let (key, outcome) = match pair.split_once('=') {
-                Some((key, value)) => (key.trim(), config.set(key.trim(), value.trim())),
+                Some((key, value)) => (key.trim(), config.set(key.trim(), &value.trim().replace("\\,", ","))),
                 None => (pair, Err("expected key=value".into())),
             };
             outcome.map_err(|reason| Error::Setting { key: key.into(), reason })?;

@@ -54,6 +54,17 @@ impl<'a> Miss<'a> {
         Ok(Self { core, stream, party, terms, standing, device_cap: u64::MAX })
     }
 
+    pub fn arena(&self) -> ArenaId {
+        self.terms.arena
+    }
+
+    /// Makes the block take up `more` bytes, if it can.
+    pub fn pad(&mut self, more: u64) -> bool {
+        let Terms { arena, bytes, len, .. } = self.terms;
+        let padded = len.checked_add(more).filter(|&len| len <= self.core.device.info().largest_block);
+        padded.map(|len| self.terms = self.core.terms(arena, bytes, len)).is_some()
+    }
+
     pub fn serve(mut self) -> Result<Block> {
         if self.core.home.lock().takes_over(self.standing.stream) {
             self.core.poll(self.scope())?;
@@ -73,6 +84,9 @@ impl<'a> Miss<'a> {
             // Another thread's free may have come too late, or what was released may have opened a way that was shut.
             if self.circumstances() != before && second_looks < policy::MOST_SECOND_LOOKS {
                 second_looks += 1;
+                continue;
+            }
+            if self.core.empty_quarantine()? {
                 continue;
             }
             let report = self.core.explain(&self.terms, &self.standing);
@@ -379,7 +393,7 @@ impl<'a> Miss<'a> {
             stream.lane_hint().store(lane as u32, Relaxed);
         }
         let plain = view.is_none() && arena == MAIN_ARENA && self.stream.is_some();
-        let detail = (!plain).then(|| Box::new(Detail { view, marks: Vec::new() }));
+        let detail = (!plain).then(|| Box::new(Detail { view, ..Detail::default() }));
         Block::new(self.core.home, address, bytes, node, lane, class, detail)
     }
 }

@@ -3,6 +3,7 @@
 mod arena;
 mod block;
 mod config;
+mod debug;
 mod export;
 mod fencing;
 mod gather;
@@ -12,6 +13,7 @@ mod home;
 mod hooks;
 mod lanes;
 mod miss;
+mod origin;
 mod pack;
 mod plan;
 mod policy;
@@ -26,17 +28,21 @@ mod stats;
 #[cfg(test)]
 mod tests;
 mod views;
+mod watch;
 
 pub use arena::{Arena, Capture, Route};
 pub use block::{Block, Region};
 pub use config::{Config, Mode};
+pub use debug::{Finding, Misuse};
 pub use export::{Export, Import, SharedPage};
 pub use hooks::{Hook, Verdict};
+pub use origin::CallSite;
 pub(crate) use pack::{Cargo, Haul, Move};
 pub(crate) use reclaim::{Reclaimer, Shortage};
-#[allow(unused_imports)]
-pub use sleep::*;
+pub use sleep::{Contents, TagStats};
 pub use stats::Stats;
+#[cfg(feature = "trace")]
+pub(crate) use watch::{Deed, Observer, Sighting};
 
 use crate::backend::device::Tenant;
 use crate::backend::memory::Tally;
@@ -50,6 +56,7 @@ use plan::Terms;
 use release::Heaps;
 use state::State;
 use std::fmt;
+use std::panic::Location;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
 
@@ -68,6 +75,8 @@ struct Core {
     /// Shared while memory is between the driver and the books. Hits and frees do not take it.
     remap_gate: RwLock<()>,
     spills: bool,
+    watch: watch::Watch,
+    debug: Option<debug::Debug>,
     reclaiming: reclaim::Reclaiming,
     handlers: Mutex<hooks::Handlers>,
 }
@@ -92,12 +101,12 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// A pool with the default settings and those in `EBBFLOW_CONF`. Does not block.
+    /// A pool with the default settings and those in `EBBFLOW_CONF`. Blocks only on the files of a recording.
     pub fn new(device: &Device) -> Result<Self> {
         Self::with_config(device, &Config::from_env()?)
     }
 
-    /// A pool with exactly these settings. Does not block.
+    /// A pool with exactly these settings. Blocks only on the files of a recording.
     pub fn with_config(device: &Device, config: &Config) -> Result<Self> {
         device.check_process()?;
         let info = device.info();
@@ -124,6 +133,8 @@ impl Pool {
             max_idle: if mode == Mode::Off { Some(0) } else { bytes("max_idle", config.max_idle)? },
             remap_gate: RwLock::new(()),
             spills: config.spill,
+            watch: Default::default(),
+            debug: config.debug.then(|| debug::Debug::new(device)),
             reclaiming: Default::default(),
             handlers: Mutex::default(),
             home: Home::occupy(State::new(limit, reserve)),
@@ -133,12 +144,21 @@ impl Pool {
         state.refresh(&core);
         drop(state);
         device.add_tenant(Arc::downgrade(&core) as Weak<dyn Tenant>);
+        if config.debug {
+            core.report_at_exit();
+        }
         let pool = Self {
             home: core.home,
             mask: core.alignment - 1,
             handle: Arc::new(Handle { core, device: device.clone() }),
         };
         pool.handle.core.take_reserve(reserve)?;
+        #[cfg(feature = "trace")]
+        pool.record_as_set(config)?;
+        #[cfg(not(feature = "trace"))]
+        if config.record.is_some() {
+            return Err(Error::Unsupported("recording needs the crate's feature `trace`".into()));
+        }
         Ok(pool)
     }
 
@@ -157,6 +177,7 @@ impl Pool {
     /// If the stream has freed enough before, this makes no driver call. It blocks the host only to release
     /// chunks, or when the alternative is to run out of memory.
     #[inline(always)]
+    #[track_caller]
     pub fn alloc(&self, bytes: u64, stream: &Stream) -> Result<Block> {
         // This is zero, and so falls through, both for no bytes and for a size that wraps.
         let len = bytes.wrapping_add(self.mask) & !self.mask;
@@ -174,17 +195,20 @@ impl Pool {
     /// Like [`Pool::alloc`], at a multiple of `alignment`, which is a power of two. Every block is aligned to
     /// [`DeviceInfo::alignment`](crate::DeviceInfo::alignment) anyway.
     #[inline(never)]
+    #[track_caller]
     pub fn alloc_aligned(&self, bytes: u64, alignment: u64, stream: &Stream) -> Result<Block> {
         self.core()?.alloc(bytes, alignment, Some(stream), None)
     }
 
     /// For a power-of-two `alignment`. Takes the quick path unless that is more than every block has.
+    #[track_caller]
     pub(crate) fn alloc_for(&self, bytes: u64, alignment: u64, stream: &Stream) -> Result<Block> {
         if alignment > self.mask + 1 { self.alloc_aligned(bytes, alignment, stream) } else { self.alloc(bytes, stream) }
     }
 
     /// Allocates memory that no queued work uses, for callers that name no stream. Its free is ordered after all
     /// streams. Blocks the host rather than hold more than 1.5 times the live peak.
+    #[track_caller]
     pub fn alloc_idle(&self, bytes: u64) -> Result<Block> {
         self.core()?.alloc(bytes, 1, None, None)
     }
@@ -203,6 +227,7 @@ impl Pool {
     /// Gives all wholly free pages and chunks back to the driver, the reserve included, and returns how many
     /// bytes that was. Blocks the host until the work on freed blocks is done.
     pub fn trim(&self) -> Result<u64> {
+        self.core()?.empty_quarantine()?;
         self.core()?.wait_for_frees()?;
         self.trim_idle()
     }
@@ -230,6 +255,7 @@ impl Pool {
         drop(state);
         let excess = || core.tally.held().saturating_sub(limit.unwrap_or(u64::MAX));
         if excess() > 0 {
+            core.empty_quarantine()?;
             core.wait_for_frees()?;
             core.release(Heaps::All, excess());
         }
@@ -286,12 +312,17 @@ impl Core {
             .ok_or(Error::TooLarge { requested: bytes.into(), largest })
     }
 
+    #[track_caller]
     fn alloc(&self, bytes: u64, alignment: u64, stream: Option<&Stream>, arena: Option<ArenaId>) -> Result<Block> {
+        if self.is_watched() && bytes > 0 {
+            let request = watch::Request { bytes, alignment, stream, arena, address: None };
+            return self.alloc_watched(request, Location::caller());
+        }
         let len = self.footprint(bytes, alignment)?;
         if bytes == 0 {
             return Ok(Block::EMPTY);
         }
-        Ok(Miss::new(self, bytes, len, stream, arena)?.serve()?.align_to(alignment))
+        Ok(Miss::new(self, bytes, len, stream, arena)?.serve()?.align_past(0, alignment))
     }
 }
 
@@ -304,6 +335,9 @@ impl Drop for Handle {
         let mut state = core.home.lock();
         (state.closed, state.reserve) = (true, 0);
         state.refresh(core);
+        drop(state);
+        core.debug.iter().for_each(|debug| debug.close(core));
+        let mut state = core.home.lock();
         let _core = state.core_or_last();
         let outlived = state.core.is_some();
         drop(state);

@@ -117,6 +117,7 @@ impl Pool {
     /// Waits for the work on freed blocks, and releases what is then wholly free beyond the reserve.
     pub(crate) fn release_spare(&self) -> Result<u64> {
         let core = self.core()?;
+        core.empty_quarantine()?;
         core.wait_for_frees()?;
         core.poll(Scope::Everything)?;
         let reserve = core.home.lock().reserve;

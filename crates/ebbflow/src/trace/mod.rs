@@ -6,15 +6,16 @@ mod context;
 mod input;
 mod notes;
 mod origins;
+mod record;
 mod replay;
 mod rmm;
 mod snapshot;
 mod verify;
-#[cfg_attr(not(test), expect(dead_code, reason = "no pool records yet"))]
-pub(crate) mod writer;
+mod writer;
 
 pub use context::{Account, Context, Refusal, Segment, Source};
 pub use origins::{Frame, Origin};
+pub use record::Recording;
 pub use replay::{Pass, Replay, ReplayError};
 
 use input::{Format, Input};

@@ -5,6 +5,7 @@
 mod arenas;
 mod buffers;
 mod capture;
+mod debugging;
 mod devices;
 mod failures;
 mod fills;
@@ -19,6 +20,8 @@ mod modes;
 mod out_of_memory;
 #[cfg(unix)]
 mod process;
+#[cfg(feature = "trace")]
+mod recording;
 mod rig;
 mod settings;
 mod sharing;

@@ -4,7 +4,7 @@ use crate::rig::*;
 use ebbflow::{Block, Buffer, Device, Error, Pool};
 use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, OnceLock};
 use std::time::Duration;
@@ -14,22 +14,42 @@ const RAN: &str = "the child ran";
 
 /// Runs `body` in `runs` processes at once, each with its number. `test` is the calling test's full name.
 pub fn in_own_processes(test: &str, runs: usize, body: impl FnOnce(usize)) {
-    if let Ok(run) = std::env::var(CHILD) {
-        println!("{RAN}");
-        // SAFETY: takes no pointer. The signal ends a child that hangs.
-        unsafe { libc::alarm(60) };
-        return body(run.parse().unwrap());
+    if let Some(run) = own_run() {
+        return body(run);
     }
-    let spawn = |run: usize| {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args([test, "--exact", "--include-ignored", "--nocapture"]).env(CHILD, run.to_string());
-        command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
-    };
-    for child in (0..runs).map(spawn).collect::<Vec<_>>() {
-        let output = child.wait_with_output().unwrap();
-        let ran = String::from_utf8_lossy(&output.stdout).contains(RAN);
-        assert!(ran && output.status.success() && output.stderr.is_empty(), "{output:?}");
+    for child in (0..runs).map(|run| spawn(test, run)).collect::<Vec<_>>() {
+        assert_eq!(finish(child), "");
     }
+}
+
+/// What `body` prints to standard error in a process of its own.
+pub fn stderr_of(test: &str, body: impl FnOnce()) -> String {
+    if own_run().is_some() {
+        body();
+        std::process::exit(0);
+    }
+    finish(spawn(test, 0))
+}
+
+/// This process's number, if it is a child.
+fn own_run() -> Option<usize> {
+    let run = std::env::var(CHILD).ok()?;
+    println!("{RAN}");
+    // SAFETY: takes no pointer. The signal ends a child that hangs.
+    unsafe { libc::alarm(60) };
+    run.parse().ok()
+}
+
+fn spawn(test: &str, run: usize) -> Child {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args([test, "--exact", "--include-ignored", "--nocapture"]).env(CHILD, run.to_string());
+    command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
+}
+
+fn finish(child: Child) -> String {
+    let output = child.wait_with_output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stdout).contains(RAN) && output.status.success(), "{output:?}");
+    String::from_utf8_lossy(&output.stderr).into()
 }
 
 /// Runs `body` in a forked copy of this process, and checks that it ends well.

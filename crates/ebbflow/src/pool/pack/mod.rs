@@ -67,7 +67,7 @@ impl Pool {
 
         let mut heaps = BTreeMap::<(ArenaId, usize), Vec<Item>>::new();
         let state = core.home.lock();
-        for mut item in seats.into_iter().filter(|_| core.reuses()) {
+        for mut item in seats.into_iter().filter(|_| core.reuses() && core.debug.is_none()) {
             let arena = state.lanes[item.seat.lane].key.arena;
             if state.arenas[arena].can_release() && item.measure(&state.fit, core.alignment) {
                 heaps.entry((arena, item.seat.class as usize)).or_default().push(item);
@@ -207,7 +207,7 @@ impl<C: Cargo> Packer<'_, C> {
     fn arrive(&mut self, at: usize, node: NodeId, address: u64) {
         let item = &mut self.survey.items[at];
         self.cargo.with_block(item.index, |block| {
-            block.reseat(node, address);
+            block.reseat(self.site.core, node, address);
             item.seat = block.seat();
         });
         self.haul.blocks += 1;

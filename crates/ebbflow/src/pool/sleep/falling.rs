@@ -67,6 +67,7 @@ impl State {
         for &id in ids {
             (self.arenas[id].pages_dropped, self.arenas[id].is_thinning) = (asleep, false);
         }
+        self.counts.sleeps += u64::from(asleep);
         self.refresh(core);
     }
 }
@@ -84,6 +85,7 @@ impl Chosen<'_> {
         }
         // The long wait comes before the gate is shut on other threads.
         core.device.fence_all_streams()?.ok_or(Error::Capturing("going to sleep"))?.wait()?;
+        core.empty_quarantine()?;
         core.wait_for_frees()?;
         for id in awake {
             core.tidy(Heaps::Only(id));

@@ -51,6 +51,10 @@ impl ArenaState {
         self.label.as_ref().map_or(Pool::UNTAGGED, |label| &label.name)
     }
 
+    pub fn tag_name(&self) -> Option<Arc<str>> {
+        self.label.as_ref().map(|label| label.name.clone())
+    }
+
     pub(super) fn contents(&self) -> Contents {
         self.label.as_ref().map_or(Contents::Keep, |label| label.contents)
     }
@@ -129,7 +133,7 @@ impl Pool {
 impl Block {
     /// The name of the block's [tag](Pool::tag), if it has one. Does not block.
     pub fn tag(&self) -> Option<Arc<str>> {
-        self.ask_arena(|arena| Some(arena.label.as_ref()?.name.clone()))?
+        self.ask_arena(ArenaState::tag_name)?
     }
 
     /// Whether the block is [asleep](Pool::sleep), or on its way there. Does not block.
