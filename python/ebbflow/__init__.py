@@ -11,7 +11,8 @@ from ._native import Error, OutOfMemoryError, __version__
 from ._pinned import PinnedStats, pinned_empty, pinned_stats
 from ._sleep import UNTAGGED, TagStats, sleep, tag, tags, wake
 from ._stats import LibraryStats, Stats, stats
-from ._synced import Synced
+from ._synced import Compaction, Synced, compact
+from ._watching import Finding, Recording, check, leaks, record
 
 if TYPE_CHECKING:
     from . import cupy as cupy
@@ -20,6 +21,13 @@ if TYPE_CHECKING:
 
 __all__ = [
     "UNTAGGED",
+    "Compaction",
+    "Finding",
+    "Recording",
+    "check",
+    "compact",
+    "leaks",
+    "record",
     "DeviceView",
     "Error",
     "LibraryStats",

@@ -44,6 +44,19 @@ def stats(device: int) -> _Stats | None:
 def trim(device: int | None = None) -> int:
     """Gives the free memory of open pools back, and returns how many bytes. Does not start CUDA."""
 
+def compact(budget: int | None, device: int) -> tuple[int, int, int]:
+    """The blocks and bytes moved, and the bytes freed. Does not start CUDA."""
+
+def findings(device: int, leaks: bool) -> list[tuple[str, int, int, str | None, str]]:
+    """Each one's kind, size, offset, tag and message."""
+
+@final
+class Recording:
+    """Records one device's requests until it is finished or collected."""
+
+    def __new__(cls, path: str, device: int, sites: bool) -> Recording: ...
+    def finish(self) -> None: ...
+
 def set_limit(source: _Library | Literal["user"], limit: int | str | None, device: int | None = None) -> None:
     """Sets or lifts one source's cap, such as 1024 or "80%", on one device or all. Does not start CUDA.
 
@@ -129,6 +142,8 @@ class Synced:
     def guard(self, access: str, span: tuple[int, int], device: int | None, stream: int) -> Guard:
         """`stream` must be valid until the guard ends."""
     def prefetch(self, span: tuple[int, int], to_host: bool, device: int, stream: int) -> None: ...
+    def hint_needed_soon(self, device: int) -> None: ...
+    def hint_not_needed(self) -> None: ...
     def current(self, span: tuple[int, int]) -> tuple[bool, list[int]]: ...
     def moved(self) -> tuple[int, int]:
         """Bytes uploaded and downloaded."""

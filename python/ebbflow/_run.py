@@ -15,12 +15,14 @@ def main(arguments: list[str]) -> int:
     """Replaces this process with the command, or returns the exit status that says why it could not."""
     parser = argparse.ArgumentParser(
         prog="ebbflow run",
-        usage="%(prog)s [--limit SIZE] [--quiet] -- COMMAND...",
+        usage="%(prog)s [--limit SIZE] [--record FILE [--sites]] [--quiet] -- COMMAND...",
         description="Run a command with PyTorch, CuPy and Numba on the pool, in every Python process that it starts.",
         epilog="Exit status: the command's; 2 bad input, 126 the command cannot be run, 127 no such command.",
         allow_abbrev=False,
     )
     parser.add_argument("--limit", metavar="SIZE", help="the most a process holds on a device, such as 16GiB or 80%%")
+    parser.add_argument("--record", metavar="FILE", help="write the requests to this file, for `ebbflow report`")
+    parser.add_argument("--sites", action="store_true", help="keep each request's Python stack in the recording")
     parser.add_argument("--quiet", action="store_true", help="do not print the peaks at exit")
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
@@ -32,7 +34,7 @@ def main(arguments: list[str]) -> int:
     if os.pathsep in _SITE:
         parser.error(f"{_SITE} cannot go on PYTHONPATH because it contains {os.pathsep!r}; install ebbflow elsewhere")
     try:
-        _configure(options.limit)
+        _configure(options.limit, options.record, options.sites)
     except ValueError as error:
         parser.error(str(error))
 
@@ -49,13 +51,36 @@ def main(arguments: list[str]) -> int:
         return 127 if is_missing else 126
 
 
-def _configure(limit: str | None) -> None:
+def _configure(limit: str | None, record: str | None, sites: bool) -> None:
+    settings = []
     if limit is not None:
         # A comma would start another setting.
         if "," in limit:
             raise ValueError(f"--limit: {limit!r} is not a size such as 4096, 512MiB, 1.5GiB or 80%")
-        os.environ["EBBFLOW_CONF"] = ",".join(filter(None, [os.environ.get("EBBFLOW_CONF"), f"limit={limit}"]))
+        settings.append(f"limit={limit}")
+    if sites:
+        if record is None and "record" not in os.environ.get("EBBFLOW_CONF", "").lower():
+            raise ValueError("--sites needs --record FILE")
+        settings.append("sites=true")
+    if record is not None:
+        # Each process that the command starts takes the next number, even if the one before it has ended.
+        settings += ["overwrite=false", "record=" + os.path.abspath(record).replace(",", "\\,")]
+    if settings:
+        os.environ["EBBFLOW_CONF"] = ",".join(filter(None, [os.environ.get("EBBFLOW_CONF"), *settings]))
     _native.configure()
+    if record is not None:
+        _clear(record)
+
+
+def _clear(record: str) -> None:
+    """Checks that the file can be written, and removes what an earlier run left in it."""
+    try:
+        open(record, "a").close()
+        if not os.path.isfile(record):
+            raise ValueError(f"--record: {record!r} is not a regular file")
+        os.remove(record)
+    except OSError as error:
+        raise ValueError(f"--record: cannot write {record!r}: {error.strerror}") from None
 
 
 def _isolating_flag(command: list[str]) -> str | None:

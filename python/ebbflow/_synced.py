@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from . import _native, _streams
@@ -86,6 +87,14 @@ class Synced:
         """Queues on `device`'s `stream` the copies that the host would need. Blocks only for another device."""
         self._bytes.prefetch(self._locate(rows)[0], True, _ordinal(device), _streams.handle_on(device, stream))
 
+    def hint_needed_soon(self, device: int = 0) -> None:
+        """Starts uploading all rows, and puts the array last in line to be spilled. Blocks only for another device."""
+        self._bytes.hint_needed_soon(_ordinal(device))
+
+    def hint_not_needed(self) -> None:
+        """Starts writing changes back, and puts the array first in line to be spilled. Blocks likewise."""
+        self._bytes.hint_not_needed()
+
     def current(self, rows: slice | None = None) -> frozenset[int | Literal["host"]]:
         """Where all these rows can be read with no further copy: "host", and device numbers. Does not block."""
         host, devices = self._bytes.current(self._locate(rows)[0])
@@ -124,6 +133,25 @@ class Synced:
         layout = Layout((max(stop - start, 0), *self.shape[1:]), self.dtype)
         first = start * Layout(self.shape[1:], self.dtype).nbytes
         return (first, first + layout.nbytes), layout
+
+
+@dataclass(frozen=True)
+class Compaction:
+    """What `compact` did."""
+
+    moved_blocks: int
+    moved_bytes: int
+    freed_bytes: int
+
+
+def compact(budget: int | None = None, *, device: int = 0) -> Compaction:
+    """Moves unguarded Synced arrays together, at most `budget` bytes of them, and gives back what that empties.
+
+    Blocks until the work on moved and freed memory is done. Does not start CUDA.
+    """
+    if budget is not None and operator.index(budget) < 0:
+        raise ValueError(f"a budget of {budget} bytes is negative")
+    return Compaction(*_native.compact(budget, _ordinal(device)))
 
 
 def _ordinal(device: int) -> int:

@@ -11,6 +11,7 @@ mod sharing;
 mod sleep;
 mod synced;
 mod torch;
+mod watching;
 
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
@@ -122,6 +123,13 @@ fn trim(py: Python<'_>, device: Option<u32>) -> PyResult<u64> {
 }
 
 #[pyfunction]
+fn compact(py: Python<'_>, budget: Option<u64>, device: u32) -> PyResult<(u64, u64, u64)> {
+    let done =
+        without_gil(py, || runtime::chosen_gpus(Some(device)).map(|gpu| gpu.pool.compact(budget)).next().transpose())?;
+    Ok(done.map_or((0, 0, 0), |done| (done.moved_blocks, done.moved_bytes, done.freed_bytes)))
+}
+
+#[pyfunction]
 #[pyo3(signature = (source, limit, device = None))]
 fn set_limit(py: Python<'_>, source: &str, limit: Option<Bound<'_, PyAny>>, device: Option<u32>) -> PyResult<()> {
     let unreadable = |_| PyValueError::new_err("a limit is a whole number of bytes, or text such as '16GiB' or '80%'");
@@ -167,11 +175,16 @@ mod _native {
     #[pymodule_export]
     use super::synced::{Guard, Synced};
     #[pymodule_export]
-    use super::{_simulate, Error, command, configure, memory_info, open_devices, set_limit, stats, torch_table, trim};
+    use super::watching::{Recording, findings};
+    #[pymodule_export]
+    use super::{
+        _simulate, Error, command, compact, configure, memory_info, open_devices, set_limit, stats, torch_table, trim,
+    };
     use pyo3::prelude::*;
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        ebbflow::CallSite::set_source(super::watching::call_sites);
         module.add("OutOfMemoryError", super::out_of_memory_error(module.py())?)?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }

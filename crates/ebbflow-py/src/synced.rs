@@ -90,6 +90,14 @@ impl Synced {
         })
     }
 
+    fn hint_needed_soon(&self, py: Python<'_>, device: u32) -> PyResult<()> {
+        without_gil(py, || self.0.hint_needed_soon(&Gpu::for_allocating(device)?.pool))
+    }
+
+    fn hint_not_needed(&self, py: Python<'_>) -> PyResult<()> {
+        without_gil(py, || self.0.hint_not_needed())
+    }
+
     fn current(&self, py: Python<'_>, span: (usize, usize)) -> PyResult<(bool, Vec<u32>)> {
         let current = without_gil(py, || self.0.current(span.0..span.1))?;
         Ok((current.host, current.devices.iter().map(|device| device.info().ordinal).collect()))

@@ -1,5 +1,6 @@
 """PyTorch on the pool. Starting PyTorch is slow, so each test is one process that runs a group of checks."""
 
+import json
 import os
 import signal
 import socket
@@ -82,3 +83,16 @@ def test_ddp_in_an_unchanged_program_under_torchrun(run):
 )
 def test_allocator_settings(run, variable, superseded):
     run(CASES / "settings.py", superseded, **{variable: f"{superseded},per_process_memory_fraction:0.02"})
+
+
+@pytest.mark.parametrize("settings", ["", "debug=true"])
+def test_a_recording_has_pytorchs_own_peak(run, launch, tmp_path, settings):
+    log, script = tmp_path / "run.csv", CASES / "recorded.py"
+    output = run(
+        "-m", "ebbflow", "run", "--record", log, "--sites", "--", sys.executable, script, EBBFLOW_CONF=settings
+    )
+    replayed = json.loads(launch("-m", "ebbflow", "replay", "--device", "sim", "--json", log).stdout)
+    peak = f"peak {replayed['peak_live_bytes']} bytes"
+    assert peak in output and "a write" not in output
+    assert settings or peak in run(script)
+    assert "recorded.py" in launch("-m", "ebbflow", "report", log).stdout

@@ -1,0 +1,85 @@
+//! Recording and debug mode, and the Python stacks that both show.
+
+use crate::detached::Detached;
+use crate::runtime::{Gpu, lock};
+use crate::without_gil;
+use ebbflow::{CallSite, Finding, Misuse};
+use pyo3::prelude::*;
+use pyo3::{ffi, intern};
+use std::path::PathBuf;
+use std::sync::Mutex;
+
+const DEEPEST_STACK: usize = 32;
+
+/// The calling thread's Python stack, innermost first. A framework's own threads have none.
+pub fn call_sites() -> Vec<CallSite> {
+    // SAFETY: it only reads a thread-local value, and needs no attached thread.
+    if unsafe { ffi::PyGILState_GetThisThreadState() }.is_null() {
+        return Vec::new();
+    }
+    Python::try_attach(|py| {
+        // An allocation may happen while an exception is on its way up.
+        let raised = PyErr::take(py);
+        let sites = walk_frames(py).unwrap_or_default();
+        raised.into_iter().for_each(|error| error.restore(py));
+        sites
+    })
+    .unwrap_or_default()
+}
+
+fn walk_frames(py: Python<'_>) -> PyResult<Vec<CallSite>> {
+    let (mut frame, mut sites) = (py.import(intern!(py, "sys"))?.call_method0(intern!(py, "_getframe"))?, Vec::new());
+    while !frame.is_none() && sites.len() < DEEPEST_STACK {
+        let module = frame.getattr(intern!(py, "f_globals"))?.get_item(intern!(py, "__name__")).ok();
+        let module = module.and_then(|name| name.extract::<String>().ok()).unwrap_or_default();
+        if !module.starts_with("ebbflow.") && module != "contextlib" {
+            let code = frame.getattr(intern!(py, "f_code"))?;
+            let text = |name| PyResult::Ok(code.getattr(name)?.str()?.to_string_lossy().into_owned());
+            let line = frame.getattr(intern!(py, "f_lineno"))?.extract().unwrap_or(0);
+            sites.push(CallSite::new(text(intern!(py, "co_filename"))?, line, text(intern!(py, "co_name"))?));
+        }
+        frame = frame.getattr(intern!(py, "f_back"))?;
+    }
+    Ok(sites)
+}
+
+/// Records one device's requests until it is finished or collected.
+#[pyclass(frozen, module = "ebbflow._native")]
+pub struct Recording(Detached<Mutex<Option<ebbflow::trace::Recording>>>);
+
+#[pymethods]
+impl Recording {
+    #[new]
+    fn new(py: Python<'_>, path: PathBuf, device: u32, sites: bool) -> PyResult<Self> {
+        let recording = without_gil(py, || {
+            let pool = &Gpu::get(device)?.pool;
+            if sites { pool.record_with_sites(path) } else { pool.record(path) }
+        })?;
+        Ok(Self(Detached::new(Mutex::new(Some(recording)))))
+    }
+
+    fn finish(&self, py: Python<'_>) -> PyResult<()> {
+        without_gil(py, || lock(&self.0).take().map_or(Ok(()), ebbflow::trace::Recording::finish))
+    }
+}
+
+/// The kind, the block's length, the offset, the tag and the whole message.
+type Described = (&'static str, u64, i64, Option<String>, String);
+
+#[pyfunction]
+pub fn findings(py: Python<'_>, device: u32, leaks: bool) -> PyResult<Vec<Described>> {
+    let describe = |finding: Finding| {
+        let kind = match finding.misuse {
+            Misuse::Overrun => "overrun",
+            Misuse::Underrun => "underrun",
+            Misuse::WriteAfterFree => "write after free",
+            Misuse::Leak => "leak",
+            _ => "other",
+        };
+        (kind, finding.bytes, finding.offset, finding.tag.clone(), finding.to_string())
+    };
+    without_gil(py, || {
+        let pool = &Gpu::get(device)?.pool;
+        Ok(if leaks { pool.leaks() } else { pool.check() }?.into_iter().map(describe).collect())
+    })
+}

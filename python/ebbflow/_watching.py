@@ -1,0 +1,69 @@
+"""Recording requests, and asking debug mode what it has found."""
+
+import os
+from dataclasses import dataclass
+from typing import Self
+
+from . import _native
+
+
+class Recording:
+    """A recording under way. It ends with `stop`, with a `with` block, or when the process exits."""
+
+    def __init__(self, path: str | os.PathLike[str], device: int, sites: bool) -> None:
+        self._recording = _native.Recording(os.fspath(path), device, sites)
+        _running.add(self)
+
+    def stop(self) -> None:
+        """Ends it, and raises Error if any of it could not be written. Repeatable. Blocks on the files."""
+        _running.discard(self)
+        self._recording.finish()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+
+# A program that drops the result of `record` still means to record.
+_running: set[Recording] = set()
+
+
+def record(path: str | os.PathLike[str], *, device: int = 0, sites: bool = False) -> Recording:
+    """Writes one device's requests from now on to `path` as an RMM log, and their tags to `path.notes`.
+
+    With `sites`, each request's Python stack is kept too. Starts CUDA, which can block.
+    """
+    return Recording(path, device, sites)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A fault that debug mode has found."""
+
+    kind: str
+    """One of "overrun", "underrun", "write after free" and "leak"."""
+    size: int
+    """The block's length in bytes."""
+    offset: int
+    """The first byte that was changed, counting from the block's start."""
+    tag: str | None
+    message: str
+    """All of that in words, with the calls that allocated the block."""
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def check(device: int = 0) -> list[Finding]:
+    """Under EBBFLOW_CONF=debug=true, checks every block, and returns all that has been found since the last call.
+
+    Blocks until the device's queued work is done. Raises Error without debug mode.
+    """
+    return [Finding(*fields) for fields in _native.findings(device, False)]
+
+
+def leaks(device: int = 0) -> list[Finding]:
+    """Under EBBFLOW_CONF=debug=true, the blocks that are live now. Raises Error without debug mode."""
+    return [Finding(*fields) for fields in _native.findings(device, True)]
