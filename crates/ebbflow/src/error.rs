@@ -47,8 +47,8 @@ pub enum Error {
     /// The call would ruin a graph capture, or hand a graph memory that nothing keeps for it.
     #[error("not possible during graph capture: {0}")]
     Capturing(&'static str),
-    /// The arena has dropped its pages.
-    #[error("the arena has dropped its pages; restore them first")]
+    /// The memory is asleep.
+    #[error("the memory is asleep; wake it first")]
     PagesDropped,
     /// Another process may still be using the memory.
     #[error("the memory is exported to another process")]

@@ -172,7 +172,7 @@ impl Drop for Handle {
         let mut state = core.home.lock();
         let replayed = state.is_frozen(self.id);
         state.arenas[self.id].phase = Phase::Closed { replayed };
-        state.arenas[self.id].is_thinning |= state.lanes.iter().all(|(_, l)| l.key.arena != self.id || l.blocks == 0);
+
         if replayed {
             state.await_replays(self.id);
         }

@@ -209,7 +209,7 @@ impl Block {
     /// Whether its memory is there, and no graph counts on it.
     pub(crate) fn can_move(&self) -> bool {
         let state = self.home.filter(|home| !home.is_inherited()).map(Home::lock);
-        state.is_some_and(|state| state.arenas[state.lanes[self.lane()].key.arena].can_release())
+        state.is_some_and(|state| state.arenas[state.lanes[self.lane()].key.arena].can_move())
     }
 
     /// Makes `stream`, which is kept alive and has been ordered after every use so far, the block's only user.

@@ -132,8 +132,7 @@ pub(super) struct ArenaState {
     pub label: Option<Label>,
     /// Whether it is asleep, or on its way there. It changes only while the remap gate is shut.
     pub pages_dropped: bool,
-    /// Whether its free pages may go although it is asleep, because nothing can try to move its blocks.
-    pub is_thinning: bool,
+
     /// Calls under way in it, which keep it from being forgotten.
     pub visitors: usize,
 }
@@ -141,15 +140,7 @@ pub(super) struct ArenaState {
 impl ArenaState {
     pub fn new(fit: &mut Fit) -> Self {
         let heaps = [Heap::new(fit), Heap::new(fit)];
-        Self {
-            heaps,
-            views: Views::default(),
-            phase: Phase::Open,
-            label: None,
-            pages_dropped: false,
-            is_thinning: false,
-            visitors: 0,
-        }
+        Self { heaps, views: Views::default(), phase: Phase::Open, label: None, pages_dropped: false, visitors: 0 }
     }
 
     pub fn heap(&self, class: Class) -> &Heap {
@@ -160,9 +151,14 @@ impl ArenaState {
         &mut self.heaps[class as usize]
     }
 
-    /// Whether its free pages may go back to the driver, and its blocks may move.
+    /// Whether its free pages may go back to the driver.
     pub fn can_release(&self) -> bool {
-        self.phase != Phase::Frozen && (!self.pages_dropped || self.is_thinning)
+        self.phase != Phase::Frozen
+    }
+
+    /// Whether its blocks may be compacted or spilled.
+    pub fn can_move(&self) -> bool {
+        self.can_release() && !self.pages_dropped
     }
 
     pub fn slots(&self) -> impl Iterator<Item = (&u64, &Slot)> {

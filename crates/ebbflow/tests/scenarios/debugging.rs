@@ -169,7 +169,8 @@ fn leaks_and_unchecked_faults_are_printed_at_exit() {
         let device = Device::host();
         let (pool, [stream]) = (pool(&device, "debug=true"), streams(&device));
         std::mem::forget([1000, 24].map(|bytes| tagged(&pool, "bad\nname", bytes, &stream)));
-        poke(&stream, tagged(&pool, "stale", 1000, &stream).address());
+        let address = tagged(&pool, "stale", 1000, &stream).address();
+        poke(&stream, address);
         std::process::exit(0);
     });
     let lines: Vec<_> = printed.lines().collect();

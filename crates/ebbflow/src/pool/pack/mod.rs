@@ -69,7 +69,7 @@ impl Pool {
         let state = core.home.lock();
         for mut item in seats.into_iter().filter(|_| core.reuses() && core.debug.is_none()) {
             let arena = state.lanes[item.seat.lane].key.arena;
-            if state.arenas[arena].can_release() && item.measure(&state.fit, core.alignment) {
+            if state.arenas[arena].can_move() && item.measure(&state.fit, core.alignment) {
                 heaps.entry((arena, item.seat.class as usize)).or_default().push(item);
             }
         }

@@ -64,9 +64,7 @@ impl State {
     }
 
     pub(super) fn set_asleep(&mut self, core: &Core, ids: &[ArenaId], asleep: bool) {
-        for &id in ids {
-            (self.arenas[id].pages_dropped, self.arenas[id].is_thinning) = (asleep, false);
-        }
+        ids.iter().for_each(|&id| self.arenas[id].pages_dropped = asleep);
         self.counts.sleeps += u64::from(asleep);
         self.refresh(core);
     }

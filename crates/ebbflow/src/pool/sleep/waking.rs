@@ -78,10 +78,9 @@ impl Chosen<'_> {
                 continue;
             }
             state.idle_all_holes(id);
-            state.arenas[id].is_thinning = true;
+
             drop(state);
             core.tidy(Heaps::Only(id));
-            core.home.lock().arenas[id].is_thinning = false;
         }
         Ok(!asleep.is_empty())
     }
