@@ -32,7 +32,7 @@ def main() -> None:
         subprocess.run(["cargo", "build", "--release", "-p", "ebbflow-bench"], cwd=ROOT, check=True)
         harness = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release" / "ebbflow-transfers"
     title = "Compaction and spilling" if arguments.pressure else "Pinning, fills and copies"
-    command = [harness.resolve(), *(["pressure"] if arguments.pressure else [])]
+    command = [harness.resolve(), *(["compaction", "sweep", "opencl"] if arguments.pressure else [])]
     output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     print_hardware()
     rows = [cells(json.loads(line)) for line in output.splitlines()]

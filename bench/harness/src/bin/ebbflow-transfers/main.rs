@@ -1,5 +1,5 @@
 //! Times pinning, fills and copies beside the raw driver on GPU 0, and prints one line of JSON for each row.
-//! Given `pressure`, it times compaction and spilling instead.
+//! Given any of `compaction`, `sweep` and `opencl`, it measures those instead.
 //!
 //! A time is the host's, from the first call until the stream is done. Each side's result is checked.
 
@@ -180,13 +180,17 @@ fn main() -> Outcome<()> {
     let device = Device::cuda(0)?;
     let (pool, stream) = (Pool::with_config(&device, &Config::default())?, device.create_stream()?);
     let bench = Bench { driver: Driver::open()?, pool, stream };
-    if std::env::args().nth(1).is_some_and(|group| group == "pressure") {
-        for measure in [pressure::compaction, pressure::sweep, pressure::compaction_on_opencl] {
-            measure(&bench)?.iter().for_each(|row| println!("{row}"));
-        }
-        return Ok(());
+    let groups: Vec<String> = std::env::args().skip(1).collect();
+    for group in &groups {
+        let rows = match group.as_str() {
+            "compaction" => pressure::compaction(&bench)?,
+            "sweep" => pressure::sweep(&bench)?,
+            "opencl" => pressure::compaction_on_opencl()?,
+            _ => return Err("usage: ebbflow-transfers [compaction] [sweep] [opencl]".into()),
+        };
+        rows.iter().for_each(|row| println!("{row}"));
     }
-    for measure in ROWS {
+    for measure in ROWS.iter().filter(|_| groups.is_empty()) {
         println!("{}", measure(&bench)?);
     }
     Ok(())

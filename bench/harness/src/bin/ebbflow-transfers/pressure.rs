@@ -93,7 +93,7 @@ pub fn compaction(bench: &Bench) -> Outcome<Vec<Value>> {
     ])
 }
 
-pub fn compaction_on_opencl(_: &Bench) -> Outcome<Vec<Value>> {
+pub fn compaction_on_opencl() -> Outcome<Vec<Value>> {
     let Ok(device) = Device::opencl(0).inspect_err(|error| eprintln!("skipping OpenCL: {error}")) else {
         return Ok(Vec::new());
     };
