@@ -5,7 +5,10 @@
 mod conformance;
 pub(crate) mod cuda;
 pub(crate) mod device;
+pub(crate) mod exit;
 pub(crate) mod fence;
+#[cfg(feature = "trace")]
+pub(crate) mod file_lock;
 mod host;
 pub(crate) mod memory;
 #[cfg(feature = "opencl")]

@@ -1,7 +1,7 @@
 //! Records a pool's requests to a file.
 
 use super::writer::{Action, Call, Row, Writer};
-use crate::backend::{lock, process};
+use crate::backend::{exit, file_lock, lock};
 use crate::pool::{Deed, Observer, Sighting};
 use crate::{Config, Error, Pool, Result};
 use std::fs::File;
@@ -81,7 +81,7 @@ impl Pool {
         let writer = writer.map_err(|cause| failure(path, &cause))?;
         let recorder =
             Arc::new(Recorder { writer, path: path.into(), sites, is_reported: false.into(), _claim: claim });
-        process::at_exit(Arc::downgrade(&recorder));
+        exit::at_exit(Arc::downgrade(&recorder));
         self.observe(recorder.clone(), adopt).map(|()| recorder)
     }
 }
@@ -100,7 +100,7 @@ fn numbered(path: &Path, number: u32) -> PathBuf {
 fn claim(path: &Path, may_exist: bool) -> io::Result<Option<File>> {
     match File::options().append(true).create(true).create_new(!may_exist).open(path) {
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(None),
-        opened => opened.map(|file| (!process::is_locked_elsewhere(&file)).then_some(file)),
+        opened => opened.map(|file| (!file_lock::is_locked_elsewhere(&file)).then_some(file)),
     }
 }
 
@@ -120,7 +120,7 @@ impl Drop for Recorder {
     }
 }
 
-impl process::Farewell for Weak<Recorder> {
+impl exit::Farewell for Weak<Recorder> {
     fn is_moot(&self) -> bool {
         self.strong_count() == 0
     }

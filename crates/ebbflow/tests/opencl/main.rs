@@ -7,6 +7,7 @@ mod caller;
 mod lifetime;
 mod memory;
 #[cfg(unix)]
+#[allow(dead_code)]
 #[path = "../scenarios/process.rs"]
 mod process;
 mod queues;

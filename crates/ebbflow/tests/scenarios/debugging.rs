@@ -50,7 +50,11 @@ fn each_fault_is_reported_with_its_tag_without_a_gpu() {
         on_sim(move |sim| each_fault_is_reported_with_its_tag(sim.device(), mode));
     }
     each_fault_is_reported_with_its_tag(&Device::host(), "auto");
-    #[cfg(feature = "opencl")]
+}
+
+#[test]
+#[cfg(feature = "opencl")]
+fn each_fault_is_reported_with_its_tag_on_opencl() {
     each_fault_is_reported_with_its_tag(&Device::opencl(0).unwrap(), "auto");
 }
 

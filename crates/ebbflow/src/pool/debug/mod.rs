@@ -13,7 +13,7 @@ pub use fault::{Finding, Misuse};
 use super::miss::Miss;
 use super::origin::Origin;
 use super::{Block, Core, Pool};
-use crate::backend::{lock, process};
+use crate::backend::{exit, lock};
 use crate::{Device, Error, Fence, Result, Stream};
 use probe::Extent;
 use quarantine::{Held, Quarantine};
@@ -153,7 +153,7 @@ impl Core {
     /// Has the pool's faults and leaks printed when the process exits.
     pub fn report_at_exit(self: &Arc<Self>) {
         struct Farewell(Weak<Core>);
-        impl process::Farewell for Farewell {
+        impl exit::Farewell for Farewell {
             fn is_moot(&self) -> bool {
                 self.0.strong_count() == 0
             }
@@ -167,7 +167,7 @@ impl Core {
                 }
             }
         }
-        process::at_exit(Farewell(Arc::downgrade(self)));
+        exit::at_exit(Farewell(Arc::downgrade(self)));
     }
 
     /// Checks and frees the blocks in quarantine, blocking the host. Returns whether there were any.
