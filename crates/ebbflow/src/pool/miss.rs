@@ -40,6 +40,14 @@ pub(super) struct Miss<'a> {
 }
 
 impl<'a> Miss<'a> {
+    /// Serves the commonest kind of miss under one hold of the lock.
+    pub fn shortcut(core: &Core, bytes: u64, len: u64, stream: &Stream) -> Option<Block> {
+        let (lane, mut state) = (stream.lane_hint().load(Relaxed) as usize, core.home.lock());
+        let (node, address) = state.near_hit(lane, stream.key(), bytes, len)?;
+        state.refresh(core);
+        Some(Block::new(core.home, address, bytes, node, lane, Class::of(len), None))
+    }
+
     /// A request for `bytes` that takes up `len`. With no `arena`, it goes where its stream or thread is routed.
     pub fn new(
         core: &'a Core,
@@ -146,15 +154,8 @@ impl<'a> Miss<'a> {
         }
         let lane = state.lane_of(arena, self.party.as_ref());
         let own = Some(state.lanes[lane].lists[class as usize]).filter(|_| self.party.is_some());
-        let fit = &state.fit;
-        let hole = own.and_then(|own| fit.find(own, len)).or_else(|| {
-            // Starting in the stream's own hole next door takes less from the other streams.
-            let idle = fit.find(state.arenas[arena].heap(class).idle, len)?;
-            Some(fit.left(idle).filter(|left| own.is_some() && left.list == own).map_or(idle, |left| left.node))
-        });
-        let Some(hole) = hole.map(|hole| fit.span(hole)) else { return Ok(None) };
-        let node = state.fit.carve(hole.node, hole.start, hole.start + len);
-        Ok(Some(self.finish(state, node, hole.start, None)))
+        let idle = state.arenas[arena].heap(class).idle;
+        Ok(state.take_one_hole(own, idle, len).map(|(node, address)| self.finish(state, node, address, None)))
     }
 
     fn climb(&mut self) -> Outcome {

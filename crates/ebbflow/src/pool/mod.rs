@@ -322,6 +322,10 @@ impl Core {
         if bytes == 0 {
             return Ok(Block::EMPTY);
         }
+        let plain = stream.filter(|_| arena.is_none() && alignment <= self.alignment);
+        if let Some(block) = plain.and_then(|stream| Miss::shortcut(self, bytes, len, stream)) {
+            return Ok(block);
+        }
         Ok(Miss::new(self, bytes, len, stream, arena)?.serve()?.align_past(0, alignment))
     }
 }
