@@ -5,9 +5,15 @@
 
 use super::bins::{Bins, bin_of};
 
-/// Node 0 is a sentinel, always in use and of length 0. Its links may be written but mean nothing.
+/// Node 0 is a sentinel, always in use, at 0 and of length 0. Its links may be written but mean nothing.
 pub(super) const NIL: u32 = 0;
 pub(super) const IN_USE: u32 = u32::MAX;
+
+/// Holes longer than this are kept in order of address within their bin, the highest first. Which of them is picked
+/// then does not depend on the order of earlier frees, so a loop settles on one layout sooner.
+const ORDERED_ABOVE: u64 = 1 << 20;
+/// That order holds only this far into a bin, which keeps linking in constant time.
+const FARTHEST_PLACE: usize = 16;
 
 #[repr(align(64))]
 pub(super) struct Node {
@@ -93,10 +99,29 @@ impl Editor<'_> {
     #[inline(always)]
     pub fn link(&mut self, id: u32, list: u32, bins: &mut Bins, len: u64) {
         let bin = bin_of(len);
+        if len > ORDERED_ABOVE && self.all[bins.head(bin) as usize].start > self.at(id).start {
+            return self.link_behind(id, list, bins.head(bin), bin);
+        }
         let next = bins.push(bin, id);
         self.at(next).prev = id;
         let node = self.at(id);
         (node.prev, node.next, node.list, node.bin) = (NIL, next, list, bin as u32);
+    }
+
+    /// Links a node after `prev`, and after the next few holes that lie above it.
+    fn link_behind(&mut self, id: u32, list: u32, mut prev: u32, bin: usize) {
+        let start = self.at(id).start;
+        for _ in 0..FARTHEST_PLACE {
+            let next = self.at(prev).next;
+            if self.at(next).start <= start {
+                break;
+            }
+            prev = next;
+        }
+        let next = std::mem::replace(&mut self.at(prev).next, id);
+        self.at(next).prev = id;
+        let node = self.at(id);
+        (node.prev, node.next, node.list, node.bin) = (prev, next, list, bin as u32);
     }
 
     #[inline(always)]
