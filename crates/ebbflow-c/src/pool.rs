@@ -9,7 +9,6 @@ use ebbflow::{Config, Device, Error, Result};
 use std::ffi::CString;
 
 pub struct Pool {
-    /// Before `core`, whose drop then waits for them.
     pub blocks: Blocks,
     pub core: ebbflow::Pool,
     pub streams: Streams,
@@ -26,6 +25,15 @@ impl Pool {
             streams: Streams::new(device),
             name: CString::new(device.info().name.clone()).unwrap_or_default(),
         })
+    }
+}
+
+impl Drop for Pool {
+    /// A synced buffer may keep `core` alive, and by the time that ends the registered streams may be gone.
+    fn drop(&mut self) {
+        drop(std::mem::take(&mut self.blocks));
+        // There is nobody to report to.
+        let _ = self.core.trim();
     }
 }
 

@@ -21,6 +21,23 @@ static void streams_may_die_once_unregistered_or_if_never_registered(void) {
   CHECK(stats_of(pool).peak_held_bytes <= 64 * MIB);
 }
 
+static void a_registered_stream_may_die_with_its_pool_before_a_synced_buffer(void) {
+  ebbflow_pool *brief;
+  ebbflow_host_pool *host;
+  ebbflow_synced *data;
+  const Stream stream = new_stream(NON_BLOCKING);
+  OK(ebbflow_pool_create("cuda", NULL, &brief));
+  OK(ebbflow_host_pool_create_pinned(brief, NULL, &host));
+  OK(ebbflow_synced_create(host, 4096, &data));
+  OK(ebbflow_synced_prefetch_to_device(data, 0, 4096, brief, NULL));
+  OK(ebbflow_stream_register(brief, stream));
+  OK(ebbflow_free(brief, filled(brief, 4096, 1, stream), stream));
+  ebbflow_pool_release(brief);
+  CU(cuStreamDestroy_v2, stream);
+  ebbflow_synced_destroy(data);
+  ebbflow_host_pool_release(host);
+}
+
 static void *end_capture(ebbflow_arena *arena, Stream stream) {
   void *graph;
   CU(cuStreamEndCapture, stream, &graph);
@@ -110,6 +127,7 @@ int main(void) {
   use_gpu(0);
   OK(ebbflow_pool_create("cuda", NULL, &pool));
   streams_may_die_once_unregistered_or_if_never_registered();
+  a_registered_stream_may_die_with_its_pool_before_a_synced_buffer();
   for (int registered = 0; registered < 2; registered++) {
     const Stream stream = new_stream(NON_BLOCKING);
     if (registered) OK(ebbflow_stream_register(pool, stream));

@@ -55,3 +55,18 @@ traces! {
     resnet_train 1.03
     vit_multiscale 1.03
 }
+
+#[test]
+fn a_step_that_repeats_makes_no_driver_call_after_the_third() {
+    for name in ["gpt2_train", "resnet_train"] {
+        let (trace, (_, pool)) = (read(name), pool(None));
+        // Each has eight steps after its setup, so this is within the third.
+        let (third, mut calls) = (trace.events().len() * 3 / 8, Vec::new());
+        let watch = |done, _: &[_]| {
+            calls.extend([third, trace.events().len()].contains(&done).then(|| pool.stats().driver_calls));
+            std::ops::ControlFlow::Continue(())
+        };
+        Replay::new(&trace, &pool, false).unwrap().pass_watched(watch).unwrap();
+        assert_eq!(calls[0], calls[1], "{name}");
+    }
+}

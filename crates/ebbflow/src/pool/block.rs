@@ -222,7 +222,10 @@ impl Block {
         state.lanes[lane].blocks += 1;
         drop(state);
         self.berth = (lane as u32) << 1 | self.class() as u32;
-        self.detail.iter_mut().for_each(|detail| detail.marks.clear());
+        if let Some(detail) = &mut self.detail {
+            // Debug mode would poison an unmarked block on the stream that it was allocated on.
+            detail.marks = detail.note.iter().map(|_| party.clone()).collect();
+        }
     }
 
     #[inline(never)]

@@ -2,7 +2,7 @@
 
 use super::fencing::Scope;
 use super::release::Heaps;
-use super::{Core, Pool};
+use super::{Core, Pool, policy};
 use crate::backend::lock;
 use crate::{Cause, Error, OutOfMemory, Result, Stream};
 use std::any::Any;
@@ -60,6 +60,7 @@ impl Reclaiming {
 /// What one request has tried: compacting idle blocks, compacting all, spilling, and round again.
 #[derive(Default)]
 pub(super) struct Effort {
+    second_looks: usize,
     compactions: u8,
     spills: u32,
     is_spent: bool,
@@ -82,9 +83,13 @@ impl Core {
         let _turn = self.reclaiming.take_turn();
         // Another thread's turn hid holes from this request, or made room for it.
         let overtaken = self.reclaiming.turns_ended() != seen;
+        if overtaken && effort.second_looks < policy::MOST_SECOND_LOOKS {
+            effort.second_looks += 1;
+            return Ok(true);
+        }
         while effort.compactions < 2 && matches!(report.cause, Cause::Fragmented | Cause::Withheld) {
             effort.compactions += 1;
-            if overtaken || reclaimer.compact(effort.compactions == 2)? {
+            if reclaimer.compact(effort.compactions == 2)? {
                 return Ok(true);
             }
         }

@@ -226,7 +226,11 @@ impl Tenant for Core {
 
     fn give_back(&self, wanted: u64, wait: bool) -> u64 {
         // If this fails, what was idle before can still go, and the asker meets the failure itself.
-        let _ = if wait { self.wait_for_frees() } else { self.poll(Scope::Everything) };
+        let _ = if wait {
+            self.empty_quarantine().and_then(|_| self.wait_for_frees())
+        } else {
+            self.poll(Scope::Everything)
+        };
         self.release(Heaps::All, wanted)
     }
 }

@@ -122,6 +122,7 @@ impl<T: Pod> Synced<T> {
             leases: slab::Slab::new(),
             moved: SyncedStats::default(),
             forecast: Default::default(),
+            spilled_uses: Default::default(),
             spare: None,
         };
         Ok(Self { state: Arc::new_cyclic(|this| Mutex::new(state(this))), len, _values: PhantomData })
@@ -192,7 +193,11 @@ impl<T: Pod> Synced<T> {
     /// Blocks the host until all transfers, and the work of all guards that have ended, are done.
     pub fn synchronize(&mut self) -> Result<()> {
         let this = self.exclusive();
-        waiting(|| this.lock().sides.iter_mut().try_for_each(|side| side.uses.order(&uses::EVERYTHING, true, None)))
+        waiting(|| {
+            let State { sides, spilled_uses, .. } = &mut *this.lock();
+            let mut all = sides.iter_mut().map(|side| &mut side.uses).chain([spilled_uses]);
+            all.try_for_each(|uses| uses.order(&uses::EVERYTHING, true, None))
+        })
     }
 
     /// Where `range` can be read with no further copy. Does not block.

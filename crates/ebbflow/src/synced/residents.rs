@@ -6,13 +6,20 @@ use crate::backend::lock;
 use crate::pool::{Reclaimer, Shortage};
 use crate::{Device, Pool, Result, Stream};
 use slab::Slab;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError, Weak};
+use std::time::Duration;
+
+/// How long to wait, each time, for other threads' calls on buffers to end before giving up on spilling them.
+const PAUSES: [Duration; 3] = [Duration::from_micros(50), Duration::from_micros(500), Duration::from_millis(5)];
 
 pub(super) struct Residents {
     pub device: Device,
     /// Whether the pool holds host sides, which the host itself moves and which have nowhere to spill to.
     pub on_host: bool,
     buffers: Mutex<Slab<Weak<Mutex<State>>>>,
+    /// Whether a buffer has been passed over because it was locked.
+    met_a_lock: AtomicBool,
     /// One stream for each direction, so that they overlap each other and the caller's work.
     inbound: OnceLock<Stream>,
     outbound: OnceLock<Stream>,
@@ -46,8 +53,8 @@ pub(super) struct Unguarded<'a> {
 
 impl Residents {
     pub fn of(pool: &Pool, on_host: bool) -> Result<Arc<Self>> {
-        let (device, (buffers, inbound, outbound)) = (pool.device(), Default::default());
-        pool.reclaimer(|| Self { device: device.clone(), on_host, buffers, inbound, outbound })
+        let (device, (buffers, met_a_lock, inbound, outbound)) = (pool.device(), Default::default());
+        pool.reclaimer(|| Self { device: device.clone(), on_host, buffers, met_a_lock, inbound, outbound })
     }
 
     pub fn enrol(self: Arc<Self>, buffer: &Weak<Mutex<State>>) -> Enrolment {
@@ -64,11 +71,16 @@ impl Residents {
         let state = match buffer.try_lock() {
             Ok(state) => state,
             Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) => return None,
+            Err(TryLockError::WouldBlock) => {
+                self.met_a_lock.store(true, Relaxed);
+                return None;
+            }
         };
         let side = state.sides.iter().position(|side| side.memory.is_with(self))?;
         let is_free = !state.anchored && state.leases.is_empty() && Arc::strong_count(&state.sides[side].memory) == 1;
-        is_free.then_some(Unguarded { state, side })
+        // Its owner may free adopted memory at any time after waiting, so no transfer may start unasked.
+        let has_own_host = state.find(None).is_none_or(|host| !state.sides[host].memory.is_adopted());
+        (is_free && has_own_host).then_some(Unguarded { state, side })
     }
 
     /// For uploads that hints ask for.
@@ -96,6 +108,16 @@ impl Reclaimer for Residents {
     }
 
     fn spill(&self, shortage: Shortage, asker: Option<&Stream>) -> Result<bool> {
-        if self.on_host { Ok(false) } else { self.evict(shortage, asker) }
+        if self.on_host {
+            return Ok(false);
+        }
+        let mut pauses = PAUSES.into_iter();
+        while !self.evict(shortage, asker)? {
+            match pauses.next().filter(|_| self.met_a_lock.swap(false, Relaxed)) {
+                Some(pause) => std::thread::sleep(pause),
+                None => return Ok(false),
+            }
+        }
+        Ok(true)
     }
 }

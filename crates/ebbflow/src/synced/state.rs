@@ -7,7 +7,7 @@ use super::forecast::Forecast;
 use super::memory::Memory;
 use super::ranges::{Ranges, Span, overlap};
 use super::side::{Place, Side};
-use super::uses::Point;
+use super::uses::{Point, Uses};
 use super::{Access, SyncedStats};
 use crate::{Device, Error, HostPool, Result, Stream};
 use slab::Slab;
@@ -38,6 +38,8 @@ pub(super) struct State {
     pub leases: Slab<Lease>,
     pub moved: SyncedStats,
     pub forecast: Forecast,
+    /// The work on sides that have been spilled, which only a wait for the whole buffer cares about.
+    pub spilled_uses: Uses,
     /// Device memory that the holder of the lock allocated before taking it.
     pub spare: Option<Memory>,
 }

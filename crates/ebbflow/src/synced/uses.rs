@@ -104,6 +104,10 @@ impl Uses {
         self.0.push(Use { span, writes, until });
     }
 
+    pub fn absorb(&mut self, other: Self) {
+        other.0.into_iter().for_each(|each| self.add(EVERYTHING, true, each.until));
+    }
+
     /// Orders an access by `stream`, or by the host, after the uses that it conflicts with. What only the host
     /// can wait for comes back as [`Error::WouldBlock`].
     pub fn order(&mut self, span: &Span, writes: bool, stream: Option<&Stream>) -> Result<()> {

@@ -184,3 +184,38 @@ fn leaks_and_unchecked_faults_are_printed_at_exit() {
     );
     assert!(lines[2].contains("in 2 blocks, tagged \"bad\\nname\", allocated at") && lines.len() == 3, "{printed}");
 }
+
+#[test]
+fn the_quarantine_gives_way_on_a_full_device_to_a_neighbour_and_to_a_wake() {
+    on_sim_with(
+        |device| device.memory = 64 * MIB,
+        |sim| {
+            let (own, other, [stream]) =
+                (pool(sim.device(), "debug=true"), pool(sim.device(), ""), streams(sim.device()));
+            let address = own.alloc(63 * MIB, &stream).unwrap().address();
+            poke(&stream, address + 5);
+            stream.synchronize().unwrap();
+            drop(own.alloc(40 * MIB, &stream).unwrap());
+            drop(other.alloc(40 * MIB, &stream).unwrap());
+            assert_eq!(brief(&own.check().unwrap()), [(Misuse::WriteAfterFree, 5, None)]);
+
+            let _weights = own.tag("weights", Contents::Discard).unwrap().alloc(40 * MIB, &stream).unwrap();
+            // SAFETY: nothing uses the block.
+            unsafe { own.sleep_tags(&["weights"]) }.unwrap();
+            drop(own.alloc(40 * MIB, &stream).unwrap());
+            own.wake().unwrap();
+        },
+    );
+}
+
+#[test]
+fn a_block_that_leaves_the_quarantine_does_not_touch_its_old_stream() {
+    on_sim(|sim| {
+        let (pool, raw) = (pool(sim.device(), "debug=true"), sim.create_raw_stream());
+        // SAFETY: the pool has no free left to fence on it when it is destroyed.
+        drop(pool.alloc(KIB, &unsafe { Stream::adopt(sim.device(), raw, ()) }).unwrap());
+        sim.run_all();
+        sim.destroy_raw_stream(raw);
+        pool.trim().unwrap();
+    });
+}

@@ -3,7 +3,8 @@
 use crate::crowd::{Tagged, drop_alternate, random_half};
 use crate::rig::{KIB, MIB, Rig, on_sim, on_sim_with};
 use ebbflow::sim::{Call, Failure};
-use ebbflow::{Access, Cause, Config, Device, Error, HostPool, Pool, Stats};
+use ebbflow::{Access, Block, CallSite, Cause, Config, Device, Error, HostPool, Pool, Stats, Stream};
+use std::cell::Cell;
 
 fn is_tight(stats: Stats) -> bool {
     stats.held_bytes * 100 <= stats.live_bytes * 105
@@ -232,4 +233,29 @@ fn nothing_is_lost_whichever_call_fails() {
             }
         });
     }
+}
+
+#[test]
+fn a_neighbour_may_be_freed_while_a_block_slides() {
+    thread_local!(static NEIGHBOUR: Cell<Option<(Block, Pool, Stream)>> = const { Cell::new(None) });
+    // A host pool in debug mode asks for call sites, which stands in for another thread at just that moment.
+    CallSite::set_source(|| {
+        if let Some((block, pool, stream)) = NEIGHBOUR.take() {
+            drop(block);
+            for _ in 0..2 {
+                stream.synchronize().and_then(|()| pool.trim_idle()).unwrap();
+            }
+        }
+        Vec::new()
+    });
+    on_sim_with("mode=chunks", |rig| {
+        let host = HostPool::pinned(rig.sim.device(), &"debug=true".parse().unwrap()).unwrap();
+        let [neighbour, gap] = [64 << 10, 128 << 10].map(|bytes| rig.pool.alloc(bytes, &rig.a).unwrap());
+        let sliding = Tagged::on_device(&host, &rig.pool, &rig.a, 512 * KIB, 7).unwrap();
+        drop(gap);
+        NEIGHBOUR.set(Some((neighbour, rig.pool.clone(), rig.a.clone())));
+        assert!(rig.pool.compact(None).unwrap().moved_blocks == 1 && NEIGHBOUR.take().is_none());
+        let _others: Vec<_> = (0..20).map(|tag| rig.tagged(64 * KIB, tag)).collect();
+        sliding.check_on(&rig.pool, &rig.a);
+    });
 }

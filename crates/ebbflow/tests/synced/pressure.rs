@@ -99,8 +99,8 @@ impl World<'_> {
     }
 }
 
-fn run(steps: &[Step], mode: &str) {
-    let rig = Rig::with(0, &format!("limit={LIMIT},mode={mode}"));
+fn run(steps: &[Step], settings: &str) {
+    let rig = Rig::with(0, &format!("limit={LIMIT},{settings}"));
     let lender = rig.pool.device().create_stream().unwrap();
     // SAFETY: the lender outlives the world.
     let streams = [rig.a.clone(), rig.b.clone(), unsafe { Stream::borrow(rig.pool.device(), lender.raw()) }];
@@ -124,6 +124,7 @@ fn run(steps: &[Step], mode: &str) {
         world.expect(&each.data.read_on(.., &rig.pool, &rig.a).unwrap(), each.tag as u8);
     }
     drop(world);
+    assert_eq!(rig.pool.check().unwrap_or_default(), []);
     rig.finish();
     rig.pool.trim().unwrap();
     assert_eq!(rig.pool.stats().held_bytes, 0);
@@ -131,10 +132,15 @@ fn run(steps: &[Step], mode: &str) {
 
 #[test]
 fn random_programs_under_pressure_lose_nothing_in_pages() {
-    check_property(40, prop::collection::vec(step(), 1..120), |steps| run(steps, "pages"));
+    check_property(40, prop::collection::vec(step(), 1..120), |steps| run(steps, "mode=pages"));
 }
 
 #[test]
 fn random_programs_under_pressure_lose_nothing_in_chunks() {
-    check_property(40, prop::collection::vec(step(), 1..120), |steps| run(steps, "chunks"));
+    check_property(40, prop::collection::vec(step(), 1..120), |steps| run(steps, "mode=chunks"));
+}
+
+#[test]
+fn random_programs_under_pressure_lose_nothing_in_debug_mode() {
+    check_property(20, prop::collection::vec(step(), 1..80), |steps| run(steps, "debug=true"));
 }

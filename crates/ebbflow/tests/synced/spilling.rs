@@ -206,3 +206,31 @@ fn threads_whose_buffers_do_not_fit_together_never_run_out() {
     std::thread::scope(|scope| (0..4).for_each(|seed| drop(scope.spawn(move || work(seed)))));
     assert!(pool.stats().peak_held_bytes <= 16 << 20);
 }
+
+#[test]
+fn nothing_is_written_back_into_adopted_memory_unasked() {
+    on_sim_with("limit=2MiB", |rig| {
+        let (mut mine, mut data) = (vec![0u8; 2 * MIB], rig.filled(2 * MIB, 0));
+        // SAFETY: the vector outlives the buffer, and is left alone until then.
+        unsafe { data.adopt_host(mine.as_mut_ptr(), mine.len()) }.unwrap();
+        rig.write(&data.overwrite_on(.., &rig.pool, &rig.a).unwrap(), 7);
+        data.synchronize().unwrap();
+        assert!(matches!(rig.pool.alloc(1, &rig.a), Err(Error::OutOfMemory(_))));
+        assert_eq!(data.stats().downloaded_bytes, 0);
+    });
+}
+
+#[test]
+fn waiting_for_a_buffer_covers_the_work_on_a_spilled_side() {
+    on_sim_with("limit=2MiB", |rig| {
+        let (mut data, mut seen) = (rig.filled(2 * MIB, 7), 0u8);
+        let guard = data.read_on(.., &rig.pool, &rig.a).unwrap();
+        rig.a.synchronize().unwrap();
+        // SAFETY: the guard lends the source, and the target is read only after the wait.
+        unsafe { rig.a.download(&mut seen, guard.address(), 1) }.unwrap();
+        drop(guard);
+        drop(rig.pool.alloc(1, &rig.b).unwrap());
+        data.synchronize().unwrap();
+        assert_eq!((data.stats().spills, seen), (1, 7));
+    });
+}

@@ -39,13 +39,17 @@ impl Extent {
 /// Its stream never waits for another, so looking takes only as long as the copies.
 pub(super) struct Probe {
     stream: Stream,
-    /// One word, outside the pool.
+    /// One word, outside the pool. On a full device there is none, and all of a block is read instead.
     verdict: Option<Chunk>,
 }
 
 impl Probe {
     pub fn new(device: &Device) -> Result<Self> {
-        Ok(Self { stream: device.create_stream()?, verdict: Some(Chunk::new(Charge::new(device, 8))?) })
+        Ok(Self { stream: device.create_stream()?, verdict: Chunk::new(Charge::new(device, 8)).ok() })
+    }
+
+    pub fn stream(&self) -> &Stream {
+        &self.stream
     }
 
     /// # Safety
@@ -88,15 +92,17 @@ impl Probe {
     /// # Safety
     /// The block is allocated, and its poison has been written.
     pub unsafe fn check_poison(&self, Extent { address, bytes, .. }: Extent) -> Result<Option<(Misuse, i64)>> {
-        let (verdict, stream) = (self.verdict.as_ref().map_or(0, Chunk::address), &self.stream);
-        let work = Work::CheckPattern { address, len: bytes, seed: POISON_SEED, verdict };
-        // SAFETY: the word is used on this stream alone, and the caller vouches for the block.
-        let word = unsafe {
-            stream.fill(verdict, 8, 0u8)?;
-            stream.device().call(|backend| backend.enqueue(work, stream.raw()))?;
-            self.read(verdict, 8)?
-        };
-        for start in (0..bytes).step_by(16 * MIB as usize).filter(|_| word != [0; 8]) {
+        let mut is_suspect = true;
+        if let Some(verdict) = self.verdict.as_ref().map(Chunk::address) {
+            let (work, stream) = (Work::CheckPattern { address, len: bytes, seed: POISON_SEED, verdict }, &self.stream);
+            // SAFETY: the word is used on this stream alone, and the caller vouches for the block.
+            unsafe {
+                stream.fill(verdict, 8, 0u8)?;
+                stream.device().call(|backend| backend.enqueue(work, stream.raw()))?;
+                is_suspect = self.read(verdict, 8)? != [0; 8];
+            }
+        }
+        for start in (0..bytes).step_by(16 * MIB as usize).filter(|_| is_suspect) {
             // SAFETY: part of the block.
             let found = unsafe { self.read(address + start, (bytes - start).min(16 * MIB)) }?;
             let is_poison = |(at, byte): (u64, u8)| pattern::word(POISON_SEED, at / 8)[at as usize % 8] == byte;

@@ -107,6 +107,8 @@ impl Debug {
                 // A check that failed halfway may still be reading.
                 looked.inspect_err(|_| held.block.mark_used_everywhere())?;
             }
+            // Its own streams are done with it, and may have been destroyed since.
+            probe.iter().for_each(|probe| held.block.hand_over(probe.stream()));
             *resting_bytes -= held.entry.extent.bytes;
             resting.pop_front();
         }

@@ -126,6 +126,11 @@ impl Site<'_> {
     /// Takes back a node that work queued on the stream may still use.
     fn vacate(&self, state: &mut State, node: NodeId) {
         self.adopt_beside(&mut state.fit, node, Fit::left);
+        self.vacate_rightwards(state, node);
+    }
+
+    /// Like `vacate`, but a hole on the left keeps its start and its node.
+    fn vacate_rightwards(&self, state: &mut State, node: NodeId) {
         self.adopt_beside(&mut state.fit, node, Fit::right);
         state.fit.give(node, self.behind, state.clock);
         state.lanes[self.lane].last_free = state.clock;
@@ -228,7 +233,7 @@ impl<C: Cargo> Packer<'_, C> {
             return Ok(false);
         }
         let mut state = site.core.home.lock();
-        site.vacate(&mut state, node);
+        site.vacate_rightwards(&mut state, node);
         let node = state.fit.carve(gap.node, gap.start, gap.start + item.len);
         drop(state);
         self.haul.budget -= item.len;

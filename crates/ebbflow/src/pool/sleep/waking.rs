@@ -53,6 +53,7 @@ impl Chosen<'_> {
             {
                 return Err(Error::OutOfMemory(report));
             }
+            core.empty_quarantine()?;
             core.wait_for_frees()?;
             core.tidy(Heaps::All);
             if report.limit.is_none_or(|limit| core.tally.held() + report.requested <= limit) {
