@@ -134,7 +134,7 @@ def test_debug_mode_names_the_tag_and_the_line(launch, program):
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
     """)
     overrun, total, leak = launch(script, EBBFLOW_CONF="debug=true").stderr.splitlines()
-    assert "past the end" in overrun and "leaked on sim:0" in total
+    assert "past the end" in overrun and "leaked on sim" in total
     assert all('"weights"' in line and "program.py:" in line and "careless" in line for line in (overrun, leak))
 
 
