@@ -1,0 +1,200 @@
+//! Keeps one pool at its limit with 8 threads and 16 streams, and checks every byte. `docs/soak.md` has the details.
+
+mod census;
+mod checker;
+mod dice;
+mod driver;
+mod gauges;
+mod graphs;
+mod mirrors;
+mod tally;
+mod verdict;
+mod worker;
+
+use driver::Driver;
+use ebbflow::{Config, Device, HostPool, Pool};
+use gauges::Sample;
+use std::process::ExitCode;
+use std::sync::{Mutex, OnceLock};
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+use tally::Tally;
+use verdict::Verdict;
+use worker::{Parcel, Worker};
+
+type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
+
+const USAGE: &str = "usage: ebbflow-soak [--seconds 180] [--limit-mib 4096] [--seed 1]";
+const THREADS: usize = 8;
+/// Times that the load rises and falls. Each third of a run has the same number.
+const TIDES: u32 = 9;
+const SAMPLES_PER_TIDE: u32 = 100;
+const MOST_ERRORS: u64 = 1000;
+/// The seconds that a slow run may go on for, until each activity has happened.
+const MOST_OVERTIME: f64 = 15.0;
+/// A run that is this late has hung.
+const GRACE: Duration = Duration::from_secs(60);
+
+struct Options {
+    seconds: f64,
+    /// Blocks are up to 1/32 of this.
+    limit: u64,
+    seed: u64,
+}
+
+impl Options {
+    fn parse(mut arguments: impl Iterator<Item = String>) -> Outcome<Self> {
+        let mut options = Self { seconds: 180.0, limit: 4 << 30, seed: 1 };
+        while let Some(name) = arguments.next() {
+            match (name.as_str(), arguments.next().and_then(|value| value.parse::<u32>().ok())) {
+                ("--seconds", Some(value @ 1..)) => options.seconds = value.into(),
+                ("--limit-mib", Some(value @ 128..)) => options.limit = u64::from(value) << 20,
+                ("--seed", Some(value)) => options.seed = value.into(),
+                _ => return Err(format!("{USAGE}\nA run needs 1 second and 128 MiB or more.").into()),
+            }
+        }
+        Ok(options)
+    }
+}
+
+/// What the threads share.
+struct Soak {
+    options: Options,
+    driver: Driver,
+    pool: Pool,
+    host: HostPool,
+    tally: Tally,
+    parcel: Mutex<Option<Parcel>>,
+    start: OnceLock<Instant>,
+}
+
+impl Soak {
+    fn open(options: Options) -> Outcome<Self> {
+        let device = Device::cuda(0)?;
+        println!(
+            "{}: {} s, limit {} MiB, seed {}",
+            device.info().model,
+            options.seconds,
+            options.limit >> 20,
+            options.seed
+        );
+        Ok(Self {
+            driver: Driver::open()?,
+            pool: Pool::with_config(&device, &format!("limit={},mode=pages", options.limit).parse()?)?,
+            host: HostPool::pinned(&device, &Config::default())?,
+            options,
+            tally: Tally::default(),
+            parcel: Mutex::default(),
+            start: OnceLock::new(),
+        })
+    }
+
+    fn elapsed(&self) -> f64 {
+        self.start.get_or_init(Instant::now).elapsed().as_secs_f64()
+    }
+
+    fn is_running(&self) -> bool {
+        let overtime = if self.tally.done.have_all_happened() { 0.0 } else { MOST_OVERTIME };
+        self.elapsed() < self.options.seconds + overtime && self.tally.errors.get() < MOST_ERRORS
+    }
+
+    fn tide_seconds(&self) -> f64 {
+        self.options.seconds / f64::from(TIDES)
+    }
+
+    /// Goes from 0 to 1 and back.
+    fn tide(&self) -> f64 {
+        1.0 - (2.0 * (self.elapsed() / self.tide_seconds()).fract() - 1.0).abs()
+    }
+
+    /// Trims and compacts at low tide only, so that views have time to pile up in between.
+    fn tidy(&self) {
+        for turn in (0..).take_while(|_| self.is_running()) {
+            sleep(Duration::from_secs_f64(self.tide_seconds().min(10.0) / 100.0));
+            self.copy_stats();
+            if self.tide() < 0.5 {
+                self.tally.note("tidying", self.tidy_once(turn));
+            }
+        }
+    }
+
+    fn tidy_once(&self, turn: u32) -> Outcome<()> {
+        let done = &self.tally.done;
+        if turn % 32 == 31 {
+            self.host.compact(Some(self.options.limit / 16))?;
+        } else if turn.is_multiple_of(2) {
+            let budget = turn.is_multiple_of(4).then_some(self.options.limit / 16);
+            done.bytes_compacted.add(self.pool.compact(budget)?.moved_bytes);
+            done.compactions.add(1);
+        } else {
+            done.bytes_trimmed.add(if turn % 4 == 1 { self.pool.trim() } else { self.pool.trim_idle() }?);
+            done.trims.add(1);
+        }
+        Ok(())
+    }
+
+    /// Prints the means of each tide as it ends.
+    fn watch(&self) -> Vec<Sample> {
+        let mut samples = Vec::with_capacity((TIDES * SAMPLES_PER_TIDE) as usize);
+        gauges::print_heading();
+        for count in (1..=TIDES * SAMPLES_PER_TIDE).take_while(|_| self.tally.errors.get() < MOST_ERRORS) {
+            let due = self.tide_seconds() * f64::from(count) / f64::from(SAMPLES_PER_TIDE);
+            sleep(Duration::from_secs_f64((due - self.elapsed()).max(0.0)));
+            samples.push(gauges::sample(self));
+            if count.is_multiple_of(SAMPLES_PER_TIDE) {
+                let means = gauges::mean(&samples[(count - SAMPLES_PER_TIDE) as usize..]);
+                gauges::print_row(self.elapsed(), self.pool.stats().allocations, means);
+            }
+        }
+        samples
+    }
+
+    fn run(&self) -> Outcome<Vec<Sample>> {
+        let mut workers = (0..THREADS).map(|number| Worker::new(self, number)).collect::<Outcome<Vec<_>>>()?;
+        let samples = std::thread::scope(|scope| {
+            workers.iter_mut().for_each(|worker| drop(scope.spawn(|| worker.run())));
+            scope.spawn(|| self.tidy());
+            self.watch()
+        });
+        for worker in workers {
+            // With nothing else going on, no failure is expected.
+            self.tally.note("the last checks", worker.finish().map_err(|error| error.to_string().into()));
+        }
+        self.tally.note("the last trim", self.pool.trim().and(self.host.trim()).map(drop).map_err(Into::into));
+        self.copy_stats();
+        Ok(samples)
+    }
+
+    fn copy_stats(&self) {
+        let (stats, done) = (self.pool.stats(), &self.tally.done);
+        done.allocations.raise_to(stats.allocations);
+        done.pages_remapped.raise_to(stats.pages_remapped);
+        done.stream_waits.raise_to(stats.stream_waits);
+    }
+}
+
+fn soak() -> Outcome<()> {
+    let options = Options::parse(std::env::args().skip(1))?;
+    let deadline = Duration::from_secs_f64(options.seconds) + GRACE;
+    std::thread::spawn(move || {
+        sleep(deadline);
+        eprintln!("ebbflow-soak: hung");
+        std::process::abort();
+    });
+    let soak = Soak::open(options)?;
+    checker::self_test(&soak)?;
+    println!("self-test: both checkers find one flipped bit");
+    let (samples, mut verdict) = (soak.run()?, Verdict::default());
+    verdict.judge_work(&soak);
+    verdict.judge_memory(&soak);
+    verdict.judge_levels(&soak, &samples);
+    if verdict.failures > 0 {
+        return Err(format!("{} checks failed", verdict.failures).into());
+    }
+    println!("the soak passed");
+    Ok(())
+}
+
+fn main() -> ExitCode {
+    soak().inspect_err(|error| eprintln!("ebbflow-soak: {error}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}

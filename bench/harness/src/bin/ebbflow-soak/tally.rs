@@ -1,0 +1,78 @@
+//! What has been done, and what has gone wrong.
+
+use crate::Outcome;
+use ebbflow::Error;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+const MOST_FAULTS_SHOWN: u64 = 20;
+
+#[derive(Default)]
+pub struct Count(AtomicU64);
+
+impl Count {
+    pub fn add(&self, more: u64) {
+        self.0.fetch_add(more, Relaxed);
+    }
+
+    pub fn raise_to(&self, total: u64) {
+        self.0.fetch_max(total, Relaxed);
+    }
+
+    pub fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+macro_rules! activities {
+    ($($name:ident),* $(,)?) => {
+        /// Each of these has to happen for a run to pass.
+        #[derive(Default)]
+        pub struct Activities {
+            $(pub $name: Count,)*
+        }
+
+        impl Activities {
+            pub fn have_all_happened(&self) -> bool {
+                $(self.$name.get() > 0)&&*
+            }
+
+            pub fn list(&self) -> Vec<(String, u64)> {
+                vec![$((stringify!($name).replace('_', " "), self.$name.get())),*]
+            }
+        }
+    };
+}
+
+activities! {
+    allocations, checks_on_the_device, bytes_checked, checks_on_the_host, pages_remapped, stream_waits, stalls,
+    cross_stream_frees, cross_thread_frees, streamless_blocks, borrowed_streams, captures, replays, trims,
+    bytes_trimmed, compactions, bytes_compacted, spills,
+}
+
+#[derive(Default)]
+pub struct Tally {
+    pub done: Activities,
+    pub out_of_memory: Count,
+    pub refused_in_capture: Count,
+    pub wrong: Count,
+    pub errors: Count,
+}
+
+impl Tally {
+    /// Counts a failure. Running out at the limit, and standing aside for a capture, are expected.
+    pub fn note(&self, action: &str, outcome: Outcome<()>) {
+        let Err(error) = outcome else { return };
+        match error.downcast_ref() {
+            Some(Error::OutOfMemory(_)) => self.out_of_memory.add(1),
+            Some(Error::Capturing(_)) => self.refused_in_capture.add(1),
+            _ => fault(&self.errors, format_args!("error in {action}: {error}")),
+        }
+    }
+}
+
+pub fn fault(count: &Count, words: std::fmt::Arguments<'_>) {
+    if count.get() < MOST_FAULTS_SHOWN {
+        println!("{words}");
+    }
+    count.add(1);
+}
