@@ -5,6 +5,7 @@ use crate::runtime::{Gpu, lock};
 use crate::without_gil;
 use ebbflow::{CallSite, Finding, Misuse};
 use pyo3::prelude::*;
+use pyo3::types::PyString;
 use pyo3::{ffi, intern};
 use std::path::PathBuf;
 use std::sync::Mutex;
@@ -27,14 +28,17 @@ pub fn call_sites() -> Vec<CallSite> {
     .unwrap_or_default()
 }
 
+/// Neither imports nor calls `str`. Those run pending signal handlers, whose exceptions would be lost here.
 fn walk_frames(py: Python<'_>) -> PyResult<Vec<CallSite>> {
-    let (mut frame, mut sites) = (py.import(intern!(py, "sys"))?.call_method0(intern!(py, "_getframe"))?, Vec::new());
+    // SAFETY: the thread is attached, and the result is a borrowed reference or null.
+    let innermost = unsafe { Bound::from_borrowed_ptr_or_opt(py, ffi::PyEval_GetFrame().cast()) };
+    let (mut frame, mut sites) = (innermost.unwrap_or_else(|| py.None().into_bound(py)), Vec::new());
     while !frame.is_none() && sites.len() < DEEPEST_STACK {
         let module = frame.getattr(intern!(py, "f_globals"))?.get_item(intern!(py, "__name__")).ok();
         let module = module.and_then(|name| name.extract::<String>().ok()).unwrap_or_default();
         if !module.starts_with("ebbflow.") && module != "contextlib" {
             let code = frame.getattr(intern!(py, "f_code"))?;
-            let text = |name| PyResult::Ok(code.getattr(name)?.str()?.to_string_lossy().into_owned());
+            let text = |name| PyResult::Ok(code.getattr(name)?.cast_into::<PyString>()?.to_string_lossy().into_owned());
             let line = frame.getattr(intern!(py, "f_lineno"))?.extract().unwrap_or(0);
             sites.push(CallSite::new(text(intern!(py, "co_filename"))?, line, text(intern!(py, "co_name"))?));
         }
