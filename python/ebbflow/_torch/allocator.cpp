@@ -196,6 +196,9 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   void setUserMetadata(const std::string& metadata) override { History::user_metadata = metadata; }
   std::string getUserMetadata() override { return History::user_metadata; }
 
+  // An override in the releases that have it.
+  bool supportsUserMetadata() { return true; }
+
   void popCompileContext() override {
     if (!History::compile_contexts.empty()) History::compile_contexts.pop_back();
   }
@@ -311,8 +314,7 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   static void make_context_current(DeviceIndex device, cudaStream_t stream) {
     thread_local std::bitset<128> done;
     if (done[device]) return;
-    cudaStreamCaptureStatus ignored;
-    if (cudaStreamIsCapturing(stream, &ignored) != cudaSuccess) (void)cudaGetLastError();
+    (void)is_capturing(stream);
     done[device] = true;
   }
 

@@ -123,9 +123,7 @@ class PinnedAllocator final : public at::HostAllocator {
 
   // Returns whether `stream` is capturing. If so, `block` lasts as long as the graph.
   bool keep_for_graph(const std::shared_ptr<HostBlock>& block, c10::cuda::CUDAStream stream) {
-    auto status = cudaStreamCaptureStatusNone;
-    if (cudaStreamIsCapturing(stream, &status) != cudaSuccess) (void)cudaGetLastError();
-    if (status == cudaStreamCaptureStatusNone) return false;
+    if (!is_capturing(stream)) return false;
     auto accepts = [&](const auto& capture) { return capture.second(stream.unwrap()); };
     auto capture = std::find_if(captures_.rbegin(), captures_.rend(), accepts);
     graphs_[capture == captures_.rend() ? kUnknownGraph : capture->first].blocks.emplace(block, stream.device_index());

@@ -78,7 +78,8 @@ class PrivatePools {
     Route route{device, named(device, id), std::move(filter), nullptr, c10::cuda::getCurrentCUDAStream(device),
                 std::this_thread::get_id()};
     // A graph's filter accepts nothing until its capture has begun, and that is how it is told from the others.
-    if (!route.filter(route.stream)) {
+    // After a conditional node, PyTorch routes a capture that is under way anew.
+    if (!route.filter(route.stream) || is_capturing(route.stream)) {
       Capture* capture = nullptr;
       Status status = table->begin_capture(route.destination.arena.get(), &capture);
       if (status != kOk) release(device, id);

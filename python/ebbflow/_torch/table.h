@@ -71,6 +71,14 @@ inline void watch_forks() { [[maybe_unused]] static int once = pthread_atfork(nu
 // PyTorch never destroys its own streams. It numbers them 0 or oddly, and external ones by their address.
 inline bool is_lasting(c10::cuda::CUDAStream stream) { return stream.id() == 0 || stream.id() % 2 != 0; }
 
+// Counts a ruined capture too, and a stream that cannot be asked as not capturing.
+inline bool is_capturing(cudaStream_t stream) {
+  auto status = cudaStreamCaptureStatusNone;
+  if (cudaStreamIsCapturing(stream, &status) == cudaSuccess) return status != cudaStreamCaptureStatusNone;
+  (void)cudaGetLastError();
+  return false;
+}
+
 inline void check(Status status) {
   TORCH_CHECK_WITH(OutOfMemoryError, status != kOutOfMemory, "CUDA out of memory. ebbflow: ", table->last_error());
   TORCH_CHECK(status == kOk, "ebbflow: ", table->last_error());

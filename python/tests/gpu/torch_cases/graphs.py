@@ -130,6 +130,24 @@ def a_ruined_capture_leaves_the_pool_usable():
     holds(output, 3)
 
 
+def a_capture_that_is_routed_anew_stays_announced():
+    source, device = filled(MIB, 1), torch.cuda.current_device()
+    settle()
+    graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+    with torch.cuda.graph(graph, pool=pool):
+        first = source + 1
+        # What later releases do at the end of a conditional node.
+        torch._C._cuda_endAllocateToPool(device, pool)
+        torch._C._cuda_beginAllocateCurrentStreamToPool(device, pool)
+        torch._C._cuda_releasePool(device, pool)
+        with raises(ebbflow.Error, "capture"):
+            ebbflow.compact(device=device)
+        second = first + 1
+    graph.replay()
+    holds(second, 3)
+    ebbflow.compact(device=device)
+
+
 def a_mem_pool_keeps_its_memory_to_itself():
     held = settle()
     pool = torch.cuda.MemPool()
@@ -187,6 +205,7 @@ if __name__ == "__main__":
         graphs_share_a_pool,
         an_output_outlives_its_graph,
         a_capture_may_fork_to_another_stream,
+        a_capture_that_is_routed_anew_stays_announced,
         a_mem_pool_keeps_its_memory_to_itself,
         a_mem_pool_lends_its_memory_only_if_asked_to,
         a_mem_pool_with_no_split_is_refused,
