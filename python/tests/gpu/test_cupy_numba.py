@@ -14,6 +14,7 @@ import traceback
 
 import ebbflow
 import pytest
+from torch_cases import harness
 
 pytestmark = pytest.mark.gpu
 
@@ -377,29 +378,16 @@ GROUPS = {
 
 @pytest.mark.parametrize("group", GROUPS)
 def test_group(launch, group):
-    libraries, checks = GROUPS[group]
+    libraries, _ = GROUPS[group]
     if missing := [name for name in libraries if importlib.util.find_spec(name) is None]:
         pytest.skip(f"needs {', '.join(missing)}")
     variables = {"CUPY_GPU_MEMORY_LIMIT": str(4 * GIB)} if group == "cupy" else {}
     done = launch(__file__, group, NUMBA_CUDA_LOW_OCCUPANCY_WARNINGS="0", **variables)
-    assert done.stdout.splitlines() == [f"passed {check.__name__}" for check in checks]
+    assert done.stdout.endswith("all checks passed\n"), done.stdout
     # `survivors` are alive at exit, which must be silent.
     assert done.stderr.endswith("exiting\n"), done.stderr
 
 
-def main(group):
-    has_failed = False
-    for check in GROUPS[group][1]:
-        try:
-            check()
-            print("passed", check.__name__, flush=True)
-        except (Exception, pytest.fail.Exception):
-            traceback.print_exc()
-            has_failed = True
-            ebbflow.set_limit(None)
-    print("exiting", file=sys.stderr, flush=True)
-    return int(has_failed)
-
-
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    harness.run(*GROUPS[sys.argv[1]][1], recover=lambda: ebbflow.set_limit(None))
+    print("exiting", file=sys.stderr, flush=True)

@@ -3,12 +3,12 @@
 import gc
 import importlib.util
 import sys
-import traceback
 
 import ebbflow
 import numpy
 import pytest
 from numpy.testing import assert_array_equal
+from torch_cases import harness
 
 pytestmark = pytest.mark.gpu
 
@@ -223,20 +223,8 @@ def test_exchange(launch, group):
     if importlib.util.find_spec(library) is None:
         pytest.skip(f"needs {library}")
     done = launch(__file__, group, XLA_PYTHON_CLIENT_PREALLOCATE="false")
-    assert done.stdout.splitlines() == [f"passed {check.__name__}" for check in GROUPS[group]]
-
-
-def main(group):
-    has_failed = False
-    for check in GROUPS[group]:
-        try:
-            check()
-            print("passed", check.__name__, flush=True)
-        except (Exception, pytest.fail.Exception):
-            traceback.print_exc()
-            has_failed = True
-    return int(has_failed)
+    assert done.stdout.endswith("all checks passed\n"), done.stdout
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    harness.run(*GROUPS[sys.argv[1]])

@@ -11,8 +11,8 @@ MIB = 1 << 20
 GIB = 1 << 30
 
 
-def run(*checks):
-    """Runs the checks in order, and exits with status 1 if any failed."""
+def run(*checks, recover=lambda: None):
+    """Runs the checks in order, with `recover` after each that fails, and exits with status 1 if any did."""
     faulthandler.enable()
     failures = 0
     for check in checks:
@@ -20,9 +20,12 @@ def run(*checks):
         start = time.monotonic()
         try:
             check()
-        except Exception:
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException:  # pytest's own failures are not Exceptions.
             failures += 1
             print(f"FAILED {check.__name__}\n{traceback.format_exc()}", flush=True)
+            recover()
         else:
             print(f"passed {check.__name__} in {time.monotonic() - start:.1f} s", flush=True)
     if failures:
