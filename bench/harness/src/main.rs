@@ -30,19 +30,6 @@ fn nanoseconds(work: impl FnOnce()) -> f64 {
     start.elapsed().as_nanos() as f64
 }
 
-fn peak_live(trace: &Trace) -> u64 {
-    let (mut sizes, mut live, mut peak) = (vec![0; trace.slots()], 0, 0);
-    for event in trace.events() {
-        match *event {
-            Event::Alloc { slot, bytes, .. } => (sizes[slot as usize], live) = (bytes, live + bytes),
-            Event::Free { slot, .. } => live -= sizes[slot as usize],
-            _ => {}
-        }
-        peak = live.max(peak);
-    }
-    peak
-}
-
 fn new_stream(allocator: &impl Allocator, device: &Device) -> ebbflow::Result<Stream> {
     device.create_stream().inspect(|stream| allocator.register(stream))
 }
@@ -83,7 +70,7 @@ fn replay<A: Allocator>(allocator: &A, device: &Device, trace: &Trace) -> Outcom
     }
     let (warm, calls) = (&pass_ns[FIRST_WARM_PASS..], trace.events().len() as f64);
     Ok(json!({
-        "held_ratio": first_held as f64 / peak_live(trace) as f64,
+        "held_ratio": first_held as f64 / trace.context().peak_live as f64,
         "first_pass_ms": pass_ns[0] / 1e6,
         "second_pass_ns": pass_ns[1] / calls,
         "warm_mean_ns": warm.iter().sum::<f64>() / warm.len() as f64 / calls,

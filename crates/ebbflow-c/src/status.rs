@@ -44,7 +44,9 @@ pub fn fail(status: Status, message: &str) -> Status {
 #[cold]
 fn failed(error: Error) -> Status {
     let status = match error {
-        Error::InvalidArgument(_) | Error::Setting { .. } | Error::Recording { .. } | Error::WrongDevice => Status::InvalidArgument,
+        Error::InvalidArgument(_) | Error::Setting { .. } | Error::Recording { .. } | Error::WrongDevice => {
+            Status::InvalidArgument
+        }
         Error::OutOfMemory(_) => Status::OutOfMemory,
         Error::TooLarge { .. } => Status::TooLarge,
         Error::Unavailable(_) => Status::Unavailable,

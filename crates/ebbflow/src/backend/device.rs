@@ -1,5 +1,6 @@
 //! The handle through which every driver call goes.
 
+use super::fence::GraphLife;
 use super::memory::Tally;
 use super::staging::Staging;
 use super::{Backend, PageFeatures, RawEvent, cuda, host, lock, process};
@@ -84,6 +85,9 @@ pub(super) struct Shared {
     pub page_features: Mutex<PageFeatures>,
     /// Announced captures. Held while fencing all streams, so that none can begin meanwhile.
     pub captures: Mutex<usize>,
+    /// The captures so far whose graphs may still be launched, each with its number.
+    pub graphs: Mutex<Vec<(u64, GraphLife)>>,
+    pub captures_begun: AtomicU64,
     pub staging: Staging,
     leftovers: Mutex<Vec<Leftover>>,
     tenants: Mutex<Vec<Weak<dyn Tenant>>>,
@@ -113,6 +117,8 @@ impl Device {
             spare_events: Mutex::default(),
             page_features: Mutex::new(backend.paging().map(|paging| paging.features()).unwrap_or_default()),
             captures: Mutex::new(0),
+            graphs: Mutex::default(),
+            captures_begun: AtomicU64::new(0),
             staging: Staging::default(),
             leftovers: Mutex::default(),
             tenants: Mutex::default(),

@@ -5,7 +5,8 @@ use super::{CaptureState, RawEvent, RawStream, lock};
 use crate::{Device, Result};
 use std::fmt;
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock, Weak};
 
 struct Event {
     device: Device,
@@ -65,6 +66,9 @@ impl fmt::Debug for Fence {
     }
 }
 
+/// Alive for as long as a graph may be launched.
+pub(crate) type GraphLife = Weak<dyn Send + Sync>;
+
 /// While one of these exists, no call that would ruin a capture is made on the device.
 pub(crate) struct CaptureNotice(Device);
 
@@ -103,7 +107,23 @@ impl Device {
         if *captures > 0 { Ok(None) } else { self.record(None).map(Some) }
     }
 
-    pub(crate) fn announce_capture(&self) -> CaptureNotice {
+    pub(crate) fn captures_begun(&self) -> u64 {
+        self.shared.captures_begun.load(Relaxed)
+    }
+
+    /// The graphs of the captures after the first `begun`.
+    pub(crate) fn graphs_since(&self, begun: u64) -> Vec<GraphLife> {
+        if self.captures_begun() == begun || self.check_process().is_err() {
+            return Vec::new();
+        }
+        lock(&self.shared.graphs).iter().filter(|(number, _)| *number >= begun).map(|(_, life)| life.clone()).collect()
+    }
+
+    pub(crate) fn announce_capture(&self, life: GraphLife) -> CaptureNotice {
+        let mut graphs = lock(&self.shared.graphs);
+        graphs.retain(|(_, other)| other.strong_count() > 0 && !other.ptr_eq(&life));
+        graphs.push((self.shared.captures_begun.fetch_add(1, Relaxed), life));
+        drop(graphs);
         *lock(&self.shared.captures) += 1;
         CaptureNotice(self.clone())
     }

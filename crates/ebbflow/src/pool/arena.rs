@@ -146,7 +146,8 @@ impl Arena {
         self.freeze_for(origin.map(|origin| core.identify(origin)).transpose()?.map(|party| party.key))?;
         // Any stream may join the capture, and its earlier frees cannot be fenced once it has.
         core.fence_outstanding(Scope::Everything)?;
-        Ok(Capture { _route: self.route(Source::Capture(origin.cloned()))?, _notice: core.device.announce_capture() })
+        let (route, life) = (self.route(Source::Capture(origin.cloned()))?, Arc::downgrade(&self.0));
+        Ok(Capture { _route: route, _notice: core.device.announce_capture(life) })
     }
 
     /// The physical bytes that the arena has. Does not block.

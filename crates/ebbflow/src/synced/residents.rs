@@ -77,7 +77,7 @@ impl Residents {
             }
         };
         let side = state.sides.iter().position(|side| side.memory.is_with(self))?;
-        let is_free = !state.anchored && state.leases.is_empty() && Arc::strong_count(&state.sides[side].memory) == 1;
+        let is_free = !state.anchored && state.leases.is_empty() && !state.sides[side].is_pointed_to();
         // Its owner may free adopted memory at any time after waiting, so no transfer may start unasked.
         let has_own_host = state.find(None).is_none_or(|host| !state.sides[host].memory.is_adopted());
         (is_free && has_own_host).then_some(Unguarded { state, side })

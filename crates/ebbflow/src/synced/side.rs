@@ -3,6 +3,7 @@
 use super::memory::Memory;
 use super::ranges::{Ranges, Span};
 use super::uses::{Frontier, Uses};
+use crate::backend::fence::GraphLife;
 use crate::{Device, Fence, Pool, Result, Stream};
 use std::sync::Arc;
 
@@ -42,12 +43,14 @@ pub(super) struct Side {
     /// The bytes below this are initialised, even where they are stale.
     pub initialised: usize,
     pub uses: Uses,
+    /// Graphs that were captured under one of its guards, and so may have its address.
+    graphs: Vec<GraphLife>,
 }
 
 impl Side {
     pub fn new(memory: Memory, stream: Option<&Stream>) -> Self {
         let (fresh, uses) = Default::default();
-        let mut side = Self { memory: Arc::new(memory), stream: None, fresh, initialised: 0, uses };
+        let mut side = Self { memory: Arc::new(memory), stream: None, fresh, initialised: 0, uses, graphs: Vec::new() };
         side.prefer(stream);
         side
     }
@@ -59,6 +62,19 @@ impl Side {
     pub fn prefer(&mut self, stream: Option<&Stream>) {
         self.stream =
             stream.map(|stream| if stream.is_borrowed() { stream.device().default_stream() } else { stream.clone() });
+    }
+
+    pub fn note_graphs(&mut self, graphs: Vec<GraphLife>) {
+        for graph in graphs {
+            self.graphs.retain(|other| other.strong_count() > 0 && !other.ptr_eq(&graph));
+            self.graphs.push(graph);
+            self.memory.note_lent();
+        }
+    }
+
+    /// Whether anything but a guard may point into it.
+    pub fn is_pointed_to(&self) -> bool {
+        Arc::strong_count(&self.memory) > 1 || self.graphs.iter().any(|graph| graph.strong_count() > 0)
     }
 
     /// Fences after all queued work that may touch it.

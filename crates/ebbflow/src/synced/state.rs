@@ -24,6 +24,8 @@ pub(super) struct Lease {
     pub stream: Option<Stream>,
     /// Whether the guard borrows the buffer, so that a later borrow can prove it leaked.
     pub borrows: bool,
+    /// The device's count of captures when it was opened.
+    pub captures: u64,
 }
 
 /// A byte that is fresh on no side is zero.
@@ -62,7 +64,15 @@ impl State {
         if stream.is_some() {
             self.forecast.note_use();
         }
-        Ok(self.leases.insert(Lease { side: index, span: span.clone(), writes, stream: stream.cloned(), borrows }))
+        let captures = stream.map_or(0, |stream| stream.device().captures_begun());
+        Ok(self.leases.insert(Lease {
+            side: index,
+            span: span.clone(),
+            writes,
+            stream: stream.cloned(),
+            borrows,
+            captures,
+        }))
     }
 
     /// Queues what `access` needs at `place`, and returns that side. Downloads use `via` if they can.
@@ -91,7 +101,8 @@ impl State {
 
     /// Ends a lease. `alive` is its stream, if the caller has just vouched for that.
     pub fn close(&mut self, key: usize, alive: Option<&Stream>) {
-        if let Some(Lease { side, span, writes, stream: Some(stream), .. }) = self.leases.try_remove(key) {
+        if let Some(Lease { side, span, writes, stream: Some(stream), captures, .. }) = self.leases.try_remove(key) {
+            self.sides[side].note_graphs(stream.device().graphs_since(captures));
             self.sides[side].uses.add(span, writes, alive.map_or_else(|| Point::now_if_kept(&stream), Point::now));
         }
     }

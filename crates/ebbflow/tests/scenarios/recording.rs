@@ -34,19 +34,6 @@ fn allocations(trace: &Trace) -> Vec<(u64, Option<&str>, Option<u32>)> {
     trace.events().iter().filter_map(describe).collect()
 }
 
-fn peak_live(trace: &Trace) -> u64 {
-    let (mut sizes, mut live, mut peak) = (vec![0; trace.slots()], 0, 0);
-    for event in trace.events() {
-        match *event {
-            Event::Alloc { slot, bytes, .. } => (sizes[slot as usize], live) = (bytes, live + bytes),
-            Event::Free { slot, .. } => live -= sizes[slot as usize],
-            _ => {}
-        }
-        peak = peak.max(live);
-    }
-    peak
-}
-
 #[test]
 fn a_recording_has_what_happened_while_it_ran_with_tags_sites_and_failures() {
     on_sim(|sim| {
@@ -94,7 +81,7 @@ fn a_recording_agrees_with_the_pool_under_threads_and_compaction() {
     let trace = Trace::read(folder.0.join("run.csv")).unwrap();
     assert!(moved > 0 && trace.notes().is_empty(), "{:?}", trace.notes());
     assert_eq!(trace.events().len() as u64, 2 * (pool.stats().allocations + moved));
-    assert_eq!(peak_live(&trace), pool.stats().peak_live_bytes);
+    assert_eq!(trace.context().peak_live, pool.stats().peak_live_bytes);
 }
 
 #[test]
@@ -151,5 +138,5 @@ fn an_exit_with_the_pool_alive_loses_no_row() {
         let _blocks = [1, 2, 3].map(|bytes| pool.alloc(bytes, &device.default_stream()));
         std::process::exit(0);
     });
-    assert_eq!(peak_live(&Trace::read(Folder(printed.into()).0.join("run.csv")).unwrap()), 6);
+    assert_eq!(Trace::read(Folder(printed.into()).0.join("run.csv")).unwrap().context().peak_live, 6);
 }

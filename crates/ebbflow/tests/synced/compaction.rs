@@ -259,3 +259,25 @@ fn a_neighbour_may_be_freed_while_a_block_slides() {
         sliding.check_on(&rig.pool, &rig.a);
     });
 }
+
+#[test]
+fn a_buffer_that_was_captured_under_its_guard_stays_until_the_graph_is_gone() {
+    on_sim_with("limit=2MiB", |rig| {
+        let (first, data) = (rig.filled(512 * KIB, 1), rig.filled(512 * KIB, 2));
+        drop(first.read_on(.., &rig.pool, &rig.a).unwrap());
+        let (guard, arena) = (data.read_on(.., &rig.pool, &rig.a).unwrap(), rig.pool.arena().unwrap());
+        let capture = arena.begin_capture(Some(&rig.a)).unwrap();
+        rig.sim.begin_capture(&rig.a);
+        rig.expect(&guard, 2);
+        let graph = rig.sim.end_capture(&rig.a);
+        drop((capture, guard));
+        drop(first);
+
+        assert_eq!(rig.pool.compact(None).unwrap().moved_blocks, 0);
+        assert!(rig.pool.alloc(2 << 20, &rig.b).is_err());
+        rig.sim.launch(&graph, &rig.a);
+        drop(arena);
+        let block = rig.pool.alloc(2 << 20, &rig.b).unwrap();
+        rig.sim.write(&rig.b, block.address(), block.len(), 9);
+    });
+}
