@@ -16,6 +16,7 @@ pub static MAPPINGS: Level = Level::new();
 pub static ADDRESS_BYTES: Level = Level::new();
 /// What Rust code has from `malloc`, which is where the pool keeps its books.
 pub static HEAP_BYTES: Level = Level::new();
+pub static HEAP_BLOCKS: Level = Level::new();
 
 static PAGE_SIZES: Mutex<BTreeMap<u64, u64>> = Mutex::new(BTreeMap::new());
 
@@ -113,12 +114,14 @@ static HEAP: CountedHeap = CountedHeap;
 // SAFETY: the system's allocator does the work.
 unsafe impl GlobalAlloc for CountedHeap {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        HEAP_BLOCKS.raise(1);
         HEAP_BYTES.raise(layout.size() as u64);
         // SAFETY: passed on to the caller.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
+        HEAP_BLOCKS.lower(1);
         HEAP_BYTES.lower(layout.size() as u64);
         // SAFETY: passed on to the caller.
         unsafe { System.dealloc(start, layout) }

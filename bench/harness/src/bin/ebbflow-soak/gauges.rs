@@ -1,7 +1,7 @@
 //! What must level off, sampled over time.
 
 use crate::Soak;
-use crate::census::{ADDRESS_BYTES, EVENTS, HEAP_BYTES, MAPPINGS, PAGES};
+use crate::census::{ADDRESS_BYTES, EVENTS, HEAP_BLOCKS, HEAP_BYTES, MAPPINGS, PAGES};
 
 const MIB: f64 = (1 << 20) as f64;
 
@@ -13,7 +13,7 @@ pub struct Gauge {
     pub allowance: Option<(f64, f64)>,
 }
 
-pub const GAUGES: [Gauge; 10] = [
+pub const GAUGES: [Gauge; 11] = [
     Gauge { name: "live MiB", read: |soak| soak.pool.stats().live_bytes as f64 / MIB, allowance: None },
     Gauge { name: "held MiB", read: |soak| soak.pool.stats().held_bytes as f64 / MIB, allowance: None },
     Gauge { name: "address MiB", read: |_| ADDRESS_BYTES.now() as f64 / MIB, allowance: Some((0.05, 0.0)) },
@@ -21,7 +21,9 @@ pub const GAUGES: [Gauge; 10] = [
     Gauge { name: "page handles", read: |_| PAGES.now() as f64, allowance: Some((0.15, 16.0)) },
     Gauge { name: "mappings", read: |_| MAPPINGS.now() as f64, allowance: Some((0.25, 64.0)) },
     Gauge { name: "pinned MiB", read: pinned, allowance: Some((0.15, 16.0)) },
-    Gauge { name: "heap MiB", read: |_| HEAP_BYTES.now() as f64 / MIB, allowance: Some((0.15, 0.25)) },
+    // A table that doubles adds a few MiB at once, so small leaks are left to the count of blocks.
+    Gauge { name: "heap MiB", read: |_| HEAP_BYTES.now() as f64 / MIB, allowance: Some((0.0, 5.0)) },
+    Gauge { name: "heap blocks", read: |_| HEAP_BLOCKS.now() as f64, allowance: Some((0.15, 0.0)) },
     Gauge { name: "RSS-pinned", read: |soak| resident() - pinned(soak), allowance: Some((0.05, 32.0)) },
     Gauge { name: "descriptors", read: |_| descriptors(), allowance: Some((0.0, 2.0)) },
 ];

@@ -102,8 +102,11 @@ impl Soak {
         self.options.seconds / f64::from(TIDES)
     }
 
-    /// Goes from 0 to 1 and back.
+    /// Goes from 0 to 1 and back. In overtime it stays out until a trim has found something to release.
     fn tide(&self) -> f64 {
+        if self.elapsed() > self.options.seconds && self.tally.done.bytes_trimmed.get() == 0 {
+            return 0.0;
+        }
         1.0 - (2.0 * (self.elapsed() / self.tide_seconds()).fract() - 1.0).abs()
     }
 
