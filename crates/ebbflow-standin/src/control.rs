@@ -4,7 +4,7 @@ use crate::codes::*;
 use crate::driver::driver;
 use crate::memory::Origin;
 use crate::thread;
-use std::ffi::{c_int, c_uint};
+use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::sync::OnceLock;
 
 const FAULT_STATUS: c_int = 70;
@@ -19,14 +19,18 @@ pub struct Plan {
     /// The number of the call that fails, and its code.
     failure: Option<(u64, Code)>,
     shut_down: bool,
+    /// A driver function's name, and what to run before its next call.
+    interlude: Option<(String, extern "C" fn())>,
 }
 
-fn admit() -> Result {
+fn admit(name: &str) -> Result {
     // A forked child must not take the lock, which a thread of its parent may hold.
     require(OWNER.get() == Some(&std::process::id()), NOT_INITIALIZED)?;
     if thread::with(|thread| thread.runs_host_function) {
         return Err(misuse(NOT_PERMITTED, "called from a host function".into()));
     }
+    let interlude = driver().plan.interlude.take_if(|(wanted, _)| wanted == name);
+    interlude.into_iter().for_each(|(_, function)| function());
     let plan = &mut driver().plan;
     plan.calls += 1;
     require(!plan.shut_down, DEINITIALIZED)?;
@@ -36,7 +40,7 @@ fn admit() -> Result {
 }
 
 pub fn run(name: &str, body: impl FnOnce() -> Result) -> Code {
-    match admit().and_then(|()| body()) {
+    match admit(name).and_then(|()| body()) {
         Ok(()) => 0,
         Err(Refusal::Code(code)) => code,
         Err(Refusal::Fault(code, kind, detail)) => {
@@ -106,6 +110,14 @@ extern "C" fn ebbflow_standin_fail(skip: u64, code: Code) {
 #[unsafe(no_mangle)]
 extern "C" fn ebbflow_standin_cancel_failure() -> c_int {
     driver().plan.failure.take().is_some().into()
+}
+
+/// Runs `function` inside the next call of the driver function `name`, while other threads' calls go on.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ebbflow_standin_interrupt(name: *const c_char, function: extern "C" fn()) {
+    // SAFETY: a name ends in a zero byte.
+    let name = unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned();
+    driver().plan.interlude = Some((name, function));
 }
 
 /// Forgets the faults so far, and gives their number.

@@ -3,3 +3,4 @@
 mod driver;
 mod failures;
 mod rules;
+mod threads;

@@ -1,7 +1,7 @@
 //! Exit and fork. Each test runs itself again in a process of its own.
 
 use crate::rig::*;
-use ebbflow::{Block, Buffer, Device, Error, Pool};
+use ebbflow::{Access, Block, Buffer, Config, Device, Error, HostBuffer, HostPool, Pool, Stream, Synced};
 use std::cell::RefCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::{Child, Command, Stdio};
@@ -11,14 +11,18 @@ use std::time::Duration;
 
 const CHILD: &str = "EBBFLOW_TEST_CHILD";
 const RAN: &str = "the child ran";
+const AT_ONCE: usize = 8;
+/// Half leave by returning, and half by `exit`.
+pub const EXITS: usize = 400;
 
-/// Runs `body` in `runs` processes at once, each with its number. `test` is the calling test's full name.
+/// Runs `body` in `runs` processes, each with its number. `test` is the calling test's full name.
 pub fn in_own_processes(test: &str, runs: usize, body: impl FnOnce(usize)) {
     if let Some(run) = own_run() {
         return body(run);
     }
-    for child in (0..runs).map(|run| spawn(test, run)).collect::<Vec<_>>() {
-        assert_eq!(finish(child), "");
+    for first in (0..runs).step_by(AT_ONCE) {
+        let children: Vec<_> = (first..runs).take(AT_ONCE).map(|run| spawn(test, run)).collect();
+        children.into_iter().for_each(|child| assert_eq!(finish(child), ""));
     }
 }
 
@@ -69,10 +73,19 @@ fn in_fork(body: impl FnOnce()) {
     assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
 }
 
-/// Leaves blocks in a global, a thread-local and an exit handler, with work queued. Odd runs call `exit`.
+/// A pinned host side full of `byte`, with its upload queued.
+fn mirror(pool: &Pool, stream: &Stream, byte: u8) -> Synced<u8> {
+    let mut mirror = Synced::new(&HostPool::pinned(pool.device(), &Config::default()).unwrap(), 64 << 10).unwrap();
+    mirror.overwrite(..).unwrap().fill(byte);
+    mirror.prefetch_to_device(.., pool, stream).unwrap();
+    mirror
+}
+
+/// Leaves blocks and mirrors in a global, a thread-local and an exit handler, with work queued. Odd runs call `exit`.
 pub fn leave_with_work_queued(open: fn() -> Device, run: usize) {
     static POOL: OnceLock<Pool> = OnceLock::new();
-    static DROPPED_LAST: Mutex<Option<Buffer<u8>>> = Mutex::new(None);
+    static NEVER_DROPPED: OnceLock<Synced<u8>> = OnceLock::new();
+    static DROPPED_LAST: Mutex<Option<(Buffer<u8>, Synced<u8>)>> = Mutex::new(None);
     thread_local!(static BLOCK: RefCell<Option<Block>> = const { RefCell::new(None) });
     extern "C" fn at_exit() {
         DROPPED_LAST.lock().unwrap().take();
@@ -84,14 +97,18 @@ pub fn leave_with_work_queued(open: fn() -> Device, run: usize) {
     let (global, [stream]) = (POOL.get_or_init(|| pool(&device, "")), streams(&device));
     BLOCK.set(Some(global.alloc(MIB, &stream).unwrap()));
     stream.run_on_host(|| std::thread::sleep(Duration::from_millis(20))).unwrap();
-    *DROPPED_LAST.lock().unwrap() = Some(Buffer::zeroed(&pool(&device, ""), 8 << 20, &stream).unwrap());
-    let _on_the_stack = Buffer::<u8>::zeroed(global, 8 << 20, &stream).unwrap();
+    let dropped_early = pool(&device, "");
+    let buffer = Buffer::zeroed(&dropped_early, 2 << 20, &stream).unwrap();
+    *DROPPED_LAST.lock().unwrap() = Some((buffer, mirror(&dropped_early, &stream, 1)));
+    drop(dropped_early);
+    NEVER_DROPPED.get_or_init(|| mirror(global, &stream, 2));
+    let _on_the_stack = (Buffer::<u8>::zeroed(global, 2 << 20, &stream).unwrap(), mirror(global, &stream, 3));
     if run % 2 == 1 {
         std::process::exit(0);
     }
 }
 
-/// Forks before the device is opened, and then again and again while another thread keeps taking the pool's lock.
+/// Forks before the device is opened, and then again and again while another thread keeps taking the pools' locks.
 pub fn fork_early_and_late(open: fn() -> Device, forks: usize) {
     in_fork(|| {
         let device = open();
@@ -101,20 +118,26 @@ pub fn fork_early_and_late(open: fn() -> Device, forks: usize) {
 
     let device = open();
     let (busy, [stream]) = (pool(&device, ""), streams(&device));
-    let values = vec![7u8; 4 << 20];
-    let mut inherited = Some((Buffer::from_slice(&busy, &values, &stream).unwrap(), busy.arena().unwrap()));
+    let (host, values) = (HostPool::pinned(&device, &Config::default()).unwrap(), vec![7u8; 4 << 20]);
+    let mut inherited = Some((
+        Buffer::from_slice(&busy, &values, &stream).unwrap(),
+        HostBuffer::from_slice(&host, &values).unwrap(),
+        mirror(&busy, &stream, 8),
+        busy.arena().unwrap(),
+    ));
     let done = AtomicBool::new(false);
     std::thread::scope(|scope| {
         scope.spawn(|| {
             while !done.load(Relaxed) {
-                drop(busy.alloc(KIB, &stream).unwrap());
+                drop((busy.alloc(KIB, &stream).unwrap(), host.alloc(KIB).unwrap()));
             }
         });
-        let child = |inherited: Option<(Buffer<u8>, _)>| {
+        let child = |inherited: Option<(Buffer<u8>, _, _, _)>| {
             let calls = device.stats().driver_calls;
             assert!(matches!(inherited.as_ref().unwrap().0.to_vec(), Err(Error::Forked)));
             drop(inherited);
             assert!(matches!(busy.alloc(KIB, &stream), Err(Error::Forked)));
+            assert!(matches!(host.alloc(KIB), Err(Error::Forked)));
             assert!(matches!(busy.trim(), Err(Error::Forked)));
             assert!(matches!(Pool::new(&device), Err(Error::Forked)));
             assert_eq!((busy.stats().live_bytes, device.stats().driver_calls), (0, calls));
@@ -123,12 +146,16 @@ pub fn fork_early_and_late(open: fn() -> Device, forks: usize) {
         done.store(true, Relaxed);
         outcome.unwrap();
     });
-    assert!(inherited.unwrap().0.to_vec().unwrap() == values);
+    let (on_device, on_host, mirror, _) = inherited.unwrap();
+    assert!(on_device.to_vec().unwrap() == values && on_host.as_slice().unwrap() == values);
+    // Writing on the device makes the next read come from there.
+    drop(mirror.device_guard(Access::Write, .., &busy, &stream).unwrap());
+    assert!(mirror.read(..).unwrap().iter().all(|&byte| byte == 8));
 }
 
 #[test]
 fn exit_with_live_blocks_and_queued_work_is_quiet() {
-    in_own_processes("process::exit_with_live_blocks_and_queued_work_is_quiet", 20, |run| {
+    in_own_processes("process::exit_with_live_blocks_and_queued_work_is_quiet", EXITS, |run| {
         leave_with_work_queued(Device::host, run);
     });
 }

@@ -27,6 +27,28 @@ fn an_import_sees_the_exported_bytes_and_leaves_nothing_when_closed() {
     });
 }
 
+#[cfg(target_os = "linux")]
+#[test]
+fn a_thousand_imports_leave_no_descriptor_and_survive_compaction() {
+    let test = "sharing::a_thousand_imports_leave_no_descriptor_and_survive_compaction";
+    crate::process::in_own_processes(test, 1, |_| {
+        on_sim(|sim| {
+            let (pool, [stream]) = (pool(sim.device(), ""), streams(sim.device()));
+            let (block, byte) = checkerboard(sim, &pool, 2, 160_000, &stream).remove(0);
+            let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+            let in_use = || (block.address(), sim.usage().addresses, descriptors());
+            let before = in_use();
+            for _ in 0..1000 {
+                let export = block.export().unwrap();
+                let import = Import::open(sim.device(), &export.pages().unwrap()).unwrap();
+                pool.compact(None).unwrap();
+                sim.expect(&stream, import.address() + export.offset(), block.len(), byte);
+            }
+            assert_eq!(in_use(), before);
+        });
+    });
+}
+
 #[test]
 fn exported_pages_cannot_be_dropped() {
     on_sim(|sim| {

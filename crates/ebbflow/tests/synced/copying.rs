@@ -143,3 +143,15 @@ fn a_host_side_made_before_any_device_goes_back_to_its_own_pool() {
     plain.trim().unwrap();
     assert_eq!((plain.stats().live_bytes, plain.stats().held_bytes), (0, 0));
 }
+
+#[test]
+fn a_pinned_host_side_that_outlives_its_device_pool_is_unpinned() {
+    let Rig { sim, pool, host, a, b } = Rig::new(0);
+    let mut data = Synced::<u8>::new(&host, MIB).unwrap();
+    drop(data.overwrite_on(.., &pool, &a).unwrap());
+    data.write(..).unwrap().fill(4);
+    drop((pool, host, a, b));
+    assert!(all(&data.read(..).unwrap(), 4) && sim.usage().pinned > 0);
+    drop(data);
+    assert_eq!((sim.faults(), sim.usage().pinned, sim.usage().memory), (vec![], 0, 0));
+}

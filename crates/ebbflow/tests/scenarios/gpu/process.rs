@@ -1,6 +1,6 @@
 //! Exit and fork with the real driver loaded.
 
-use crate::process::{fork_early_and_late, in_own_processes, leave_with_work_queued};
+use crate::process::{EXITS, fork_early_and_late, in_own_processes, leave_with_work_queued};
 use ebbflow::Device;
 
 fn open() -> Device {
@@ -10,7 +10,9 @@ fn open() -> Device {
 #[test]
 #[ignore = "needs a GPU"]
 fn exit_with_live_blocks_and_queued_work_is_quiet() {
-    in_own_processes("gpu::process::exit_with_live_blocks_and_queued_work_is_quiet", 4, |run| {
+    // A real context takes about a second to make.
+    let runs = if std::env::var_os("EBBFLOW_STANDIN").is_some() { EXITS } else { 4 };
+    in_own_processes("gpu::process::exit_with_live_blocks_and_queued_work_is_quiet", runs, |run| {
         leave_with_work_queued(open, run);
     });
 }
