@@ -21,14 +21,12 @@ struct Fields {
     delimiter: u8,
     record: csv::ByteRecord,
     /// For lines with quotes. Making one takes far longer than reading a line.
-    parser: csv::Reader<Cursor<Vec<u8>>>,
+    parser: Option<csv::Reader<Cursor<Vec<u8>>>>,
 }
 
 impl Fields {
     fn new(delimiter: u8) -> Self {
-        let mut parser = csv::ReaderBuilder::new();
-        parser.has_headers(false).flexible(true).delimiter(delimiter);
-        Self { delimiter, record: csv::ByteRecord::new(), parser: parser.from_reader(Cursor::default()) }
+        Self { delimiter, record: csv::ByteRecord::new(), parser: None }
     }
 
     fn split(&mut self, line: &[u8]) {
@@ -36,10 +34,14 @@ impl Fields {
         if !line.contains(&b'"') {
             return line.split(|&byte| byte == self.delimiter).for_each(|field| self.record.push_field(field));
         }
+        let parser = self.parser.get_or_insert_with(|| {
+            let mut builder = csv::ReaderBuilder::new();
+            builder.has_headers(false).flexible(true).delimiter(self.delimiter).from_reader(Cursor::default())
+        });
         // Reading from memory cannot fail. The first seek reads a header, so it comes before the line does.
-        let _ = self.parser.seek_raw(SeekFrom::Start(0), csv::Position::new());
-        line.clone_into(self.parser.get_mut().get_mut());
-        let _ = self.parser.read_byte_record(&mut self.record);
+        let _ = parser.seek_raw(SeekFrom::Start(0), csv::Position::new());
+        line.clone_into(parser.get_mut().get_mut());
+        let _ = parser.read_byte_record(&mut self.record);
     }
 
     fn get(&self, position: usize) -> Cow<'_, str> {

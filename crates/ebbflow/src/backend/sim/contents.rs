@@ -49,7 +49,13 @@ impl Content {
 pub(super) type Image = Vec<(Range<u64>, Content)>;
 
 pub(super) fn holds(image: &Image, expected: &Content) -> bool {
-    image.iter().all(|(range, found)| found == expected || range.clone().all(|at| found.byte(at) == expected.byte(at)))
+    image.iter().all(|(range, found)| match (found, expected) {
+        (Content::Bytes { data, origin }, Content::Fill(byte)) => {
+            let data = &data[range.start.wrapping_sub(*origin) as usize..][..(range.end - range.start) as usize];
+            data.chunks(4096).all(|chunk| *chunk == [*byte; 4096][..chunk.len()])
+        }
+        _ => found == expected || range.clone().all(|at| found.byte(at) == expected.byte(at)),
+    })
 }
 
 /// Writes out the bytes of an image.
