@@ -26,6 +26,7 @@ mod fit;
 mod host;
 mod pool;
 mod size;
+mod sync;
 mod synced;
 #[cfg(test)]
 mod testing;

@@ -4,10 +4,10 @@
 //! callback in the stream would hold up the device.
 
 use crate::backend::lock;
+use crate::sync::{Arc, Mutex, Weak};
 use crate::{Error, Fence, Result};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, Weak};
 use std::task::{Context, Poll, Waker};
 use std::thread::{self, Thread};
 use std::time::Duration;

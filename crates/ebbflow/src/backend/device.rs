@@ -4,10 +4,10 @@ use super::fence::GraphLife;
 use super::memory::Tally;
 use super::staging::Staging;
 use super::{Backend, PageFeatures, RawEvent, cuda, host, lock, process};
+use crate::sync::{Arc, Mutex, Weak, assert_no_spin_lock};
 use crate::{Error, Result};
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
 
 /// The family of a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -221,6 +221,7 @@ impl Device {
     /// Makes one driver call, unless the process has forked or the driver has shut down.
     pub(crate) fn call<T>(&self, call: impl FnOnce(&(dyn Backend + 'static)) -> Result<T>) -> Result<T> {
         self.check_process()?;
+        assert_no_spin_lock();
         if self.shared.shut_down.load(Relaxed) {
             return Err(Error::ShutDown);
         }

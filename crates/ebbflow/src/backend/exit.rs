@@ -1,7 +1,7 @@
 //! Last words when the process exits.
 
 use super::process::{generation, watch_forks};
-use std::sync::{Mutex, Once};
+use std::sync::{Mutex, Once, PoisonError};
 
 /// Something to do when the process exits.
 pub(crate) trait Farewell: Send {
@@ -30,7 +30,7 @@ pub(crate) fn at_exit(farewell: impl Farewell + 'static) {
             libc::atexit(exiting)
         };
     });
-    let mut farewells = super::lock(&FAREWELLS);
+    let mut farewells = FAREWELLS.lock().unwrap_or_else(PoisonError::into_inner);
     farewells.retain(|(_, farewell)| !farewell.is_moot());
     farewells.push((watch_forks(), Box::new(farewell)));
 }

@@ -3,10 +3,10 @@
 
 use super::{PageFeatures, RawPage, lock};
 use crate::error::DriverErrorKind;
+use crate::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use crate::{Device, Error, Result};
 use std::fs::File;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 /// Running totals for one pool or one device.
 #[derive(Default)]

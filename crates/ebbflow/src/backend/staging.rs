@@ -5,8 +5,8 @@ use super::host::memory::pointer;
 use super::pinned::{Mapping, in_parallel};
 use super::{Backend, lock};
 use crate::size::MIB;
+use crate::sync::Mutex;
 use crate::{DeviceKind, Error, Fence, Result, Stream};
-use std::sync::Mutex;
 
 const THREADS: usize = 8;
 /// Each thread has two, so that it works on one while the device works on the other.

@@ -56,7 +56,7 @@ pub struct HostPool {
     fallback: Option<Arc<HostPool>>,
     /// What collections hold, by address.
     #[cfg(feature = "allocator-api2")]
-    lent: Arc<std::sync::Mutex<std::collections::HashMap<usize, HostBlock>>>,
+    lent: Arc<crate::sync::Mutex<std::collections::HashMap<usize, HostBlock>>>,
 }
 
 impl HostPool {

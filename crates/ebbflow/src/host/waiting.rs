@@ -1,10 +1,10 @@
 //! Dropped blocks whose transfers may still be running. Fences are polled, and blocks freed, with no lock held.
 
 use crate::backend::lock;
+use crate::sync::{Mutex, PoisonError, thread};
 use crate::{Block, Fence, Result};
 use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
-use std::sync::{Mutex, PoisonError};
 
 #[derive(Default)]
 struct List {
@@ -101,7 +101,7 @@ impl Waiting {
             return;
         }
         let blocks = ManuallyDrop::new(blocks);
-        let _ = std::thread::Builder::new().name("ebbflow-free".into()).spawn(move || {
+        let _ = thread::Builder::new().name("ebbflow-free".into()).spawn(move || {
             if blocks.values().flat_map(|(_, fences)| fences).all(|fence| fence.wait().is_ok()) {
                 drop((ManuallyDrop::into_inner(blocks), last));
             }

@@ -9,9 +9,9 @@ use super::watch::Request;
 use super::{Block, Core, Pool};
 use crate::backend::fence::CaptureNotice;
 use crate::backend::stream::StreamKey;
+use crate::sync::{Arc, Weak, thread};
 use crate::{Error, Result, Stream};
 use std::fmt;
-use std::sync::{Arc, Weak};
 
 struct Handle {
     pool: Pool,
@@ -100,7 +100,7 @@ impl Arena {
 
     /// Sends the calling thread's allocations from the pool here. Does not block.
     pub fn route_thread(&self) -> Result<Route> {
-        self.route(Source::Thread(std::thread::current().id()))
+        self.route(Source::Thread(thread::current().id()))
     }
 
     fn route(&self, source: Source) -> Result<Route> {

@@ -6,17 +6,16 @@
 
 use super::state::State;
 use crate::backend::process;
-use spin::mutex::{SpinMutex, SpinMutexGuard};
+use crate::sync::{SpinGuard, SpinLock};
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::time::Duration;
 
-pub(super) type Locked<'a> = SpinMutexGuard<'a, State>;
+pub(super) type Locked<'a> = SpinGuard<'a, State>;
 
 pub(super) struct Home {
     generation: AtomicU32,
     /// Held for bookkeeping alone: never across a driver call, a hook, or the drop of a stream or of memory.
-    state: SpinMutex<State>,
+    state: SpinLock<State>,
 }
 
 /// Only ever tried, since a forked child may find it locked for good.
@@ -26,7 +25,7 @@ impl Home {
     pub fn occupy(state: State) -> &'static Self {
         let generation = process::generation();
         let Some(home) = VACANT.try_lock().ok().and_then(|mut homes| homes.pop()) else {
-            return Box::leak(Box::new(Self { generation: AtomicU32::new(generation), state: SpinMutex::new(state) }));
+            return Box::leak(Box::new(Self { generation: AtomicU32::new(generation), state: SpinLock::new(state) }));
         };
         home.generation.store(generation, Relaxed);
         *home.lock() = state;
@@ -50,25 +49,6 @@ impl Home {
 
     #[inline(always)]
     pub fn lock(&self) -> Locked<'_> {
-        self.state.try_lock().unwrap_or_else(|| self.lock_contended())
-    }
-
-    #[cold]
-    fn lock_contended(&self) -> Locked<'_> {
-        let mut round = 0u32;
-        loop {
-            // Backing off lets the holder keep the state in its cache, and lets it run if it was preempted.
-            match round {
-                0..8 => (0..4 << round).for_each(|_| std::hint::spin_loop()),
-                8..16 => std::thread::yield_now(),
-                _ => std::thread::sleep(Duration::from_micros(20)),
-            }
-            round = round.saturating_add(1);
-            if !self.state.is_locked()
-                && let Some(state) = self.state.try_lock()
-            {
-                return state;
-            }
-        }
+        self.state.lock()
     }
 }

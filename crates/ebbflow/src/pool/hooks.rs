@@ -2,10 +2,10 @@
 
 use super::{Core, Pool};
 use crate::backend::lock;
+use crate::sync::{Arc, Weak, thread_local};
 use crate::{Error, OutOfMemory, Result};
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, Weak};
 
 type Handler = dyn Fn(&OutOfMemory) -> Verdict + Send + Sync;
 pub(super) type Handlers = Vec<Weak<Handler>>;
@@ -48,12 +48,12 @@ impl Pool {
 impl Core {
     /// Returns whether a handler asked for a retry.
     pub fn reclaim(&self, report: &OutOfMemory) -> Result<bool> {
-        if IN_HANDLER.replace(true) {
+        if IN_HANDLER.with(|inside| inside.replace(true)) {
             return Ok(false);
         }
         let handlers: Vec<Arc<Handler>> = lock(&self.handlers).iter().filter_map(Weak::upgrade).collect();
         let retry = catch_unwind(AssertUnwindSafe(|| handlers.iter().any(|handler| handler(report) == Verdict::Retry)));
-        IN_HANDLER.set(false);
+        IN_HANDLER.with(|inside| inside.set(false));
         retry.map_err(|panic| {
             let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
             Error::HandlerPanicked(text.unwrap_or("no message").into())

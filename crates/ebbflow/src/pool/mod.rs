@@ -46,6 +46,7 @@ pub(crate) use watch::{Deed, Observer, Sighting};
 
 use crate::backend::device::Tenant;
 use crate::backend::memory::Tally;
+use crate::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
 use crate::{Amount, Device, Error, Result, Stream};
 use config::bytes_of;
 use fencing::Scope;
@@ -58,7 +59,6 @@ use state::State;
 use std::fmt;
 use std::panic::Location;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
 
 /// What a pool has besides its locked state.
 struct Core {
@@ -152,6 +152,9 @@ impl Pool {
             mask: core.alignment - 1,
             handle: Arc::new(Handle { core, device: device.clone() }),
         };
+        if reserve > info.total_memory {
+            return Err(pool.handle.core.out_of_memory(reserve));
+        }
         pool.handle.core.take_reserve(reserve)?;
         #[cfg(feature = "trace")]
         pool.record_as_set(config)?;

@@ -4,10 +4,10 @@ use super::fencing::Scope;
 use super::release::Heaps;
 use super::{Core, Pool, policy};
 use crate::backend::lock;
+use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use crate::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use crate::{Cause, Error, OutOfMemory, Result, Stream};
 use std::any::Any;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 /// Bytes that a request lacks.
 #[derive(Clone, Copy)]
@@ -17,13 +17,15 @@ pub(crate) struct Shortage {
     pub wanted: u64,
 }
 
-/// The owner of a pool's movable blocks. Its methods queue work without waiting for it, skip what is in use, and
+/// The owner of a pool's movable blocks. Its methods queue work without waiting for it, skip what is guarded, and
 /// say whether they did anything.
 pub(crate) trait Reclaimer: Any + Send + Sync {
     /// Moves blocks together. Unless it is `thorough`, it leaves those with unfinished work.
     fn compact(&self, thorough: bool) -> Result<bool>;
     /// Frees blocks, for `asker` to use first.
     fn spill(&self, shortage: Shortage, asker: Option<&Stream>) -> Result<bool>;
+    /// How many of its blocks have been freed so far.
+    fn departures(&self) -> u64;
 }
 
 #[derive(Default)]
@@ -51,9 +53,14 @@ impl Reclaiming {
         Turn { ended: &self.turns_ended, _held: lock(&self.turn) }
     }
 
-    /// Changes whenever blocks may have been moved or spilled.
+    /// Says that blocks which a request could have reclaimed have been freed without a turn.
+    pub fn note_room(&self) {
+        self.turns_ended.fetch_add(1, Relaxed);
+    }
+
+    /// Changes whenever blocks may have been moved, spilled or freed in that way.
     pub fn turns_ended(&self) -> u64 {
-        self.turns_ended.load(Relaxed)
+        self.turns_ended.load(Relaxed) + self.reclaimer.get().map_or(0, |reclaimer| reclaimer.departures())
     }
 }
 
@@ -63,7 +70,13 @@ pub(super) struct Effort {
     second_looks: usize,
     compactions: u8,
     spills: u32,
-    is_spent: bool,
+    last_looks: usize,
+}
+
+/// Spends one of a request's `looks` on trying again, if `is_worthwhile` and any are left.
+fn looks_again(is_worthwhile: bool, looks: &mut usize) -> bool {
+    *looks += usize::from(is_worthwhile);
+    is_worthwhile && *looks <= policy::MOST_SECOND_LOOKS
 }
 
 impl Core {
@@ -76,15 +89,13 @@ impl Core {
         (len, asker): (u64, Option<&Stream>),
         seen: u64,
     ) -> Result<bool> {
-        let Some(reclaimer) = self.reclaiming.reclaimer.get() else { return Ok(false) };
-        if effort.is_spent || self.device.is_capturing() {
-            return Ok(false);
-        }
+        // Another thread's turn hid holes from this request, or room was made behind its back.
+        let is_overtaken = || self.reclaiming.turns_ended() != seen;
+        let Some(reclaimer) = self.reclaiming.reclaimer.get().filter(|_| !self.device.is_capturing()) else {
+            return Ok(looks_again(is_overtaken(), &mut effort.last_looks));
+        };
         let _turn = self.reclaiming.take_turn();
-        // Another thread's turn hid holes from this request, or made room for it.
-        let overtaken = self.reclaiming.turns_ended() != seen;
-        if overtaken && effort.second_looks < policy::MOST_SECOND_LOOKS {
-            effort.second_looks += 1;
+        if looks_again(is_overtaken(), &mut effort.second_looks) {
             return Ok(true);
         }
         while effort.compactions < 2 && matches!(report.cause, Cause::Fragmented | Cause::Withheld) {
@@ -102,8 +113,7 @@ impl Core {
             *effort = Effort { spills: effort.spills + 1, ..Effort::default() };
             return Ok(true);
         }
-        effort.is_spent = true;
-        Ok(overtaken)
+        Ok(looks_again(is_overtaken(), &mut effort.last_looks))
     }
 }
 

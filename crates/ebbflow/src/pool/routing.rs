@@ -5,8 +5,8 @@ use super::heap::{ArenaId, MAIN_ARENA};
 use super::lanes::Party;
 use crate::backend::CaptureState;
 use crate::backend::stream::StreamKey;
+use crate::sync::thread::{self, ThreadId};
 use crate::{Error, Result, Stream};
-use std::thread::ThreadId;
 
 pub(super) enum Source {
     Stream(StreamKey),
@@ -57,7 +57,7 @@ impl Routes {
         let matches = |(id, source, _): &&(u64, Source, ArenaId)| match source {
             _ if joined.is_some() => joined == Some(*id),
             Source::Stream(key) => stream == Some(*key),
-            Source::Thread(thread) => *thread == std::thread::current().id(),
+            Source::Thread(thread) => *thread == thread::current().id(),
             Source::Capture(_) => false,
         };
         self.routes.iter().rev().find(matches).map_or(MAIN_ARENA, |route| route.2)

@@ -5,10 +5,10 @@ use super::miss::Miss;
 use super::origin::{CallSite, Origin};
 use super::{Block, Core, Pool};
 use crate::backend::lock;
+use crate::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use crate::sync::{Arc, Mutex, Weak};
 use crate::{Error, OutOfMemory, Result, Stream};
 use std::panic::Location;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
 
 /// What happened to a request.
 #[derive(Clone, Copy)]

@@ -6,11 +6,13 @@ use super::memory::Memory;
 use super::side::Place;
 use super::state::State;
 use super::{Access, Shared, Synced, waiting};
+use crate::sync::thread;
 use crate::{Pool, Result, Stream};
 use bytemuck::Pod;
 use std::borrow::Cow;
 use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
+use std::time::Duration;
 
 type Bounds = (Bound<usize>, Bound<usize>);
 
@@ -161,18 +163,42 @@ impl<T: Pod> Synced<T> {
         waiting(|| self.at(place, prepare)).map(drop)
     }
 
-    /// Runs `action` under the lock, but allocates for it outside: a pool may wait, or call an out-of-memory
-    /// handler that drops one of our guards.
     fn at<R>(&self, place: Place<'_>, action: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
+        self.with_memory(place, State::needs_memory, action)
+    }
+
+    /// Runs `action` under the lock. If it `needs` device memory, that is allocated outside: a pool may wait, spill
+    /// this buffer, or call an out-of-memory handler that drops one of our guards.
+    pub(super) fn with_memory<R>(
+        &self,
+        place: Place<'_>,
+        needs: fn(&State, &Stream) -> bool,
+        action: impl FnOnce(&mut State) -> Result<R>,
+    ) -> Result<R> {
+        /// How often to pause for another thread's allocation. It is bounded, since that may be waiting for us.
+        const MOST_PAUSES: usize = 200;
         let mut state = self.lock();
         if let Place::Device(pool, stream) = place
-            && state.needs_memory(stream)
+            && needs(&state, stream)
         {
             let this = state.this.clone();
+            state.allocating += 1;
             drop(state);
-            let memory = Memory::on_device(pool, (self.len * size_of::<T>(), align_of::<T>()), stream, &this)?;
+            let memory = Memory::on_device(pool, (self.len * size_of::<T>(), align_of::<T>()), stream, &this);
             state = self.lock();
-            state.spare = Some(memory);
+            state.allocating -= 1;
+            // Another thread may have taken the last of the memory for this same side.
+            for _ in 0..MOST_PAUSES {
+                if memory.is_ok() || state.allocating == 0 || !needs(&state, stream) {
+                    break;
+                }
+                drop(state);
+                thread::yield_now();
+                thread::sleep(Duration::from_micros(100));
+                state = self.lock();
+            }
+            state.spare =
+                memory.map(Some).or_else(|error| if needs(&state, stream) { Err(error) } else { Ok(None) })?;
         }
         let (result, _unused) = (action(&mut state), state.spare.take());
         drop(state);

@@ -7,6 +7,7 @@ use super::side::Side;
 use super::uses::{EVERYTHING, Frontier, Point};
 use crate::pool::{Cargo, Haul, Move};
 use crate::{Block, Error, HostPool, Pool, Result, Stream};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// What a compaction did.
@@ -79,7 +80,9 @@ impl Unguarded<'_> {
 impl Residents {
     /// Queues the moves, and releases nothing. The caller has the pool's turn.
     pub fn pack(&self, thorough: bool, budget: Option<u64>) -> Result<Compaction> {
-        let (buffers, mut passed) = (self.all(), Frontier::default());
+        let (mut buffers, mut passed) = (self.all(), Frontier::default());
+        // Another device may be locking the same buffers.
+        buffers.sort_unstable_by_key(Arc::as_ptr);
         let mut sides: Vec<_> = buffers.iter().filter_map(|buffer| self.unguarded(buffer)).collect();
         sides.retain_mut(|each| {
             each.state.alignment as u64 <= self.device.info().alignment

@@ -3,10 +3,10 @@
 use super::residents::{Enrolment, Residents};
 use super::state::State;
 use crate::backend::lock;
+use crate::sync::{Arc, Mutex, Weak};
 use crate::{Block, Fence, HostBlock, HostPool, Pool, Result, Stream};
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
 
 /// Host blocks are aligned to at least this.
 const HOST_ALIGNMENT: usize = 512;
@@ -24,6 +24,7 @@ pub(super) struct Memory {
     owner: Owner,
     /// Whether the address has been out where it could be used without a guard.
     was_lent: AtomicBool,
+    /// Last, so that it ends only once the block is free.
     enrolment: Option<Enrolment>,
 }
 

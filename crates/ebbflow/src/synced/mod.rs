@@ -20,14 +20,15 @@ pub use guards::{DeviceGuard, HostGuard, HostRead, HostWrite};
 pub use memory::KeepAlive;
 
 use crate::backend::lock;
+use crate::sync::{Arc, Mutex, MutexGuard, Weak};
 use crate::{Device, Error, HostPool, Result, Stream};
 use bytemuck::Pod;
 use ranges::Span;
+use side::Place;
 use state::State;
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 type Shared = Arc<Mutex<State>>;
 
@@ -124,6 +125,7 @@ impl<T: Pod> Synced<T> {
             forecast: Default::default(),
             spilled_uses: Default::default(),
             spare: None,
+            allocating: 0,
         };
         Ok(Self { state: Arc::new_cyclic(|this| Mutex::new(state(this))), len, _values: PhantomData })
     }
@@ -151,7 +153,12 @@ impl<T: Pod> Synced<T> {
     /// owned guard is open or an anchored side would move. Blocks the host until downloads are done.
     pub fn shrink_to_fit(&mut self) -> Result<()> {
         let this = self.exclusive();
-        waiting(|| this.lock().shrink_to_fit())
+        while let Some((pool, stream)) = waiting(|| this.lock().shrink_on_host())? {
+            let place = Place::Device(&pool, &stream);
+            place.check()?;
+            waiting(|| this.with_memory(place, State::is_loose_on, |state| state.shrink_at(place)))?;
+        }
+        Ok(())
     }
 
     /// While it is anchored it is neither compacted nor spilled, and the addresses that guards give stay the same
@@ -264,6 +271,15 @@ fn waiting<R>(mut attempt: impl FnMut() -> Result<R>) -> Result<R> {
         match attempt() {
             Err(Error::WouldBlock(fence)) => fence.wait()?,
             result => return result,
+        }
+    }
+}
+
+impl<T> Drop for Synced<T> {
+    /// Frees the sides while pools can still reach the buffer, so that one that is short of memory waits for that.
+    fn drop(&mut self) {
+        if let Some(mut state) = self.state.try_lock().ok().filter(|state| state.leases.is_empty()) {
+            state.sides.clear();
         }
     }
 }

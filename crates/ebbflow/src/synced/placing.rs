@@ -6,7 +6,13 @@ use super::ranges::Ranges;
 use super::side::{Place, Side};
 use super::state::State;
 use super::uses::Point;
-use crate::{Error, Result, Stream};
+use crate::{Error, Pool, Result, Stream};
+
+impl Side {
+    fn is_longer_than(&self, bytes: usize) -> bool {
+        self.memory.capacity > bytes && !self.memory.is_adopted()
+    }
+}
 
 impl State {
     /// The side at `place`, made or moved so that it holds the whole length.
@@ -40,22 +46,31 @@ impl State {
         Ok(())
     }
 
-    pub fn shrink_to_fit(&mut self) -> Result<()> {
+    /// Shrinks what needs no device memory. Returns the pool and stream of a side that is still too long.
+    pub fn shrink_on_host(&mut self) -> Result<Option<(Pool, Stream)>> {
         self.check_unguarded()?;
         let bytes = self.bytes;
-        let is_loose = |side: &Side| side.memory.capacity > bytes && !side.memory.is_adopted();
+        let is_loose = |side: &Side| side.is_longer_than(bytes);
         if self.anchored && self.sides.iter().any(is_loose) {
             return Err(Error::Anchored);
         }
         self.sides.retain(|side| !is_loose(side) || side.fresh.hull().is_some());
-        while let Some(index) = self.sides.iter().position(is_loose) {
-            let side = &self.sides[index];
-            let on_device = side.memory.pool().cloned().zip(side.stream.clone());
-            let place = on_device.as_ref().map_or(Place::Host, |(pool, stream)| Place::Device(pool, stream));
-            place.check()?;
-            self.relocate(index, place)?;
-        }
-        Ok(())
+        self.shrink_at(Place::Host)?;
+        let loose = self.sides.iter().find(|side| is_loose(side));
+        Ok(loose.and_then(|side| side.memory.pool().cloned().zip(side.stream.clone())))
+    }
+
+    /// Whether [`State::shrink_at`] would allocate on the device of `stream`.
+    pub fn is_loose_on(&self, stream: &Stream) -> bool {
+        self.loose_side(Some(stream)).is_some()
+    }
+
+    pub fn shrink_at(&mut self, place: Place<'_>) -> Result<()> {
+        self.loose_side(place.stream()).map_or(Ok(()), |index| self.relocate(index, place))
+    }
+
+    fn loose_side(&self, stream: Option<&Stream>) -> Option<usize> {
+        self.find(stream.map(Stream::device)).filter(|&index| self.sides[index].is_longer_than(self.bytes))
     }
 
     /// Makes the caller's memory the only current copy: on the device of `stream`, or else on the host.
@@ -92,12 +107,10 @@ impl State {
     }
 
     fn allocate(&mut self, place: Place<'_>) -> Result<Side> {
-        let layout = (self.bytes, self.alignment);
         let memory = match place {
-            Place::Host => Memory::on_host(&self.host_pool, layout, &self.this)?,
-            Place::Device(pool, stream) => {
-                self.spare.take().map_or_else(|| Memory::on_device(pool, layout, stream, &self.this), Ok)?
-            }
+            Place::Host => Memory::on_host(&self.host_pool, (self.bytes, self.alignment), &self.this)?,
+            // A device's pool may wait for this buffer's lock, so it is never asked from here.
+            Place::Device(..) => self.spare.take().ok_or(Error::Guarded)?,
         };
         Ok(Side::new(memory, place.stream()))
     }

@@ -4,22 +4,18 @@ use super::Shared;
 use super::state::State;
 use crate::backend::lock;
 use crate::pool::{Reclaimer, Shortage};
+use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use crate::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError, Weak};
 use crate::{Device, Pool, Result, Stream};
 use slab::Slab;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError, Weak};
-use std::time::Duration;
-
-/// How long to wait, each time, for other threads' calls on buffers to end before giving up on spilling them.
-const PAUSES: [Duration; 3] = [Duration::from_micros(50), Duration::from_micros(500), Duration::from_millis(5)];
+use std::collections::BTreeSet;
 
 pub(super) struct Residents {
     pub device: Device,
     /// Whether the pool holds host sides, which the host itself moves and which have nowhere to spill to.
     pub on_host: bool,
     buffers: Mutex<Slab<Weak<Mutex<State>>>>,
-    /// Whether a buffer has been passed over because it was locked.
-    met_a_lock: AtomicBool,
+    departures: AtomicU64,
     /// One stream for each direction, so that they overlap each other and the caller's work.
     inbound: OnceLock<Stream>,
     outbound: OnceLock<Stream>,
@@ -40,6 +36,7 @@ impl Enrolment {
 impl Drop for Enrolment {
     fn drop(&mut self) {
         if self.residents.device.check_process().is_ok() {
+            self.residents.departures.fetch_add(1, Relaxed);
             lock(&self.residents.buffers).remove(self.key);
         }
     }
@@ -53,8 +50,8 @@ pub(super) struct Unguarded<'a> {
 
 impl Residents {
     pub fn of(pool: &Pool, on_host: bool) -> Result<Arc<Self>> {
-        let (device, (buffers, met_a_lock, inbound, outbound)) = (pool.device(), Default::default());
-        pool.reclaimer(|| Self { device: device.clone(), on_host, buffers, met_a_lock, inbound, outbound })
+        let (device, (buffers, departures, inbound, outbound)) = (pool.device(), Default::default());
+        pool.reclaimer(|| Self { device: device.clone(), on_host, buffers, departures, inbound, outbound })
     }
 
     pub fn enrol(self: Arc<Self>, buffer: &Weak<Mutex<State>>) -> Enrolment {
@@ -63,18 +60,23 @@ impl Residents {
     }
 
     pub fn all(&self) -> Vec<Shared> {
-        lock(&self.buffers).iter().filter_map(|(_, buffer)| buffer.upgrade()).collect()
+        // A buffer is enrolled once for each of its blocks, and one that is kept alive may outlast its side.
+        let (buffers, mut seen) = (lock(&self.buffers), BTreeSet::new());
+        buffers
+            .iter()
+            .filter(|(_, buffer)| seen.insert(buffer.as_ptr()))
+            .filter_map(|(_, each)| each.upgrade())
+            .collect()
     }
 
-    /// Never waits for the lock: its holder may be the very call that is asking for memory.
+    /// Waits for the lock only on a device. Host memory is allocated under it, so its holder may be the very call
+    /// that is asking a host pool for room.
     pub fn unguarded<'a>(&self, buffer: &'a Shared) -> Option<Unguarded<'a>> {
         let state = match buffer.try_lock() {
             Ok(state) => state,
             Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) => {
-                self.met_a_lock.store(true, Relaxed);
-                return None;
-            }
+            Err(TryLockError::WouldBlock) if self.on_host => return None,
+            Err(TryLockError::WouldBlock) => lock(buffer),
         };
         let side = state.sides.iter().position(|side| side.memory.is_with(self))?;
         let is_free = !state.anchored && state.leases.is_empty() && !state.sides[side].is_pointed_to();
@@ -108,16 +110,10 @@ impl Reclaimer for Residents {
     }
 
     fn spill(&self, shortage: Shortage, asker: Option<&Stream>) -> Result<bool> {
-        if self.on_host {
-            return Ok(false);
-        }
-        let mut pauses = PAUSES.into_iter();
-        while !self.evict(shortage, asker)? {
-            match pauses.next().filter(|_| self.met_a_lock.swap(false, Relaxed)) {
-                Some(pause) => std::thread::sleep(pause),
-                None => return Ok(false),
-            }
-        }
-        Ok(true)
+        if self.on_host { Ok(false) } else { self.evict(shortage, asker) }
+    }
+
+    fn departures(&self) -> u64 {
+        self.departures.load(Relaxed)
     }
 }

@@ -9,9 +9,9 @@ use super::ranges::{Ranges, Span, overlap};
 use super::side::{Place, Side};
 use super::uses::{Point, Uses};
 use super::{Access, SyncedStats};
+use crate::sync::{Mutex, Weak};
 use crate::{Device, Error, HostPool, Result, Stream};
 use slab::Slab;
-use std::sync::{Mutex, Weak};
 
 /// Past this many current ranges over all sides, the smallest are merged.
 const MOST_RANGES: usize = 1024;
@@ -44,6 +44,8 @@ pub(super) struct State {
     pub spilled_uses: Uses,
     /// Device memory that the holder of the lock allocated before taking it.
     pub spare: Option<Memory>,
+    /// Threads that are allocating such memory.
+    pub allocating: usize,
 }
 
 impl State {

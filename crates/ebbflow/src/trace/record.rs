@@ -3,12 +3,12 @@
 use super::writer::{Action, Call, Row, Writer};
 use crate::backend::{exit, file_lock, lock};
 use crate::pool::{Deed, Observer, Sighting};
+use crate::sync::{Arc, Mutex, Weak};
 use crate::{Config, Error, Pool, Result};
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, Weak};
 
 /// Numbered files that are tried before giving up.
 const MOST_FILES: u32 = 10_000;

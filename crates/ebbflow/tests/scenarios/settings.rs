@@ -63,3 +63,11 @@ fn a_bad_setting_is_named_with_what_would_do() {
         assert!(named, "{text}: {result:?}");
     }
 }
+
+#[test]
+fn a_reserve_on_a_device_without_memory_is_refused() {
+    let mut device = ebbflow::sim::SimConfig::default();
+    device.memory = 0;
+    let result = Pool::with_config(ebbflow::sim::Sim::new(device).device(), &"reserve=2M".parse().unwrap());
+    assert!(matches!(result, Err(Error::OutOfMemory(_))), "{result:?}");
+}

@@ -4,10 +4,10 @@ use super::api::{Api, Handle};
 use super::{Owner, discover};
 use crate::backend::device::Shared;
 use crate::backend::lock;
+use crate::sync::{Arc, Mutex, Weak};
 use crate::{Device, Result};
 use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::sync::{Arc, Mutex, Weak};
 
 /// The one [`Device`] for `context`, so that all its pools know of each other.
 ///

@@ -3,8 +3,8 @@
 use super::api::{Api, Handle, driver};
 use crate::Result;
 use crate::backend::lock;
+use crate::sync::{Mutex, OnceLock};
 use std::ffi::c_int;
-use std::sync::{Mutex, OnceLock};
 
 const RELAXED_CAPTURE: c_int = 2;
 

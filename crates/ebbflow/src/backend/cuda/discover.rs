@@ -4,10 +4,10 @@ use super::api::{Api, Handle, driver};
 use super::context::{self, Context};
 use super::{Cuda, Owner, paging};
 use crate::backend::{PageFeatures, lock};
+use crate::sync::{Arc, Mutex};
 use crate::{Device, DeviceInfo, DeviceKind, Error, Result};
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_int};
-use std::sync::{Arc, Mutex};
 
 const READS_PINNED_IN_PLACE: c_int = 91;
 const HAS_PAGES: c_int = 102;

@@ -4,8 +4,8 @@ use super::api::{Handle, driver};
 use super::context::Entered;
 use crate::Result;
 use crate::backend::{RawStream, lock, pattern};
+use crate::sync::Mutex;
 use std::ffi::{CStr, c_void};
-use std::sync::Mutex;
 
 const THREADS: u32 = 256;
 const MOST_BLOCKS: u64 = 8192;

@@ -4,10 +4,10 @@ use super::api::{Handle, driver};
 use super::context::Entered;
 use crate::Result;
 use crate::backend::lock;
+use crate::sync::Mutex;
 use std::collections::BTreeMap;
 use std::ffi::c_uint;
 use std::ops::Range;
-use std::sync::Mutex;
 
 const PORTABLE_AND_MAPPED: c_uint = 1 | 2;
 

@@ -6,12 +6,12 @@ pub(super) mod queue;
 use super::pinned::Mapping;
 use super::{Backend, CaptureState, HostJob, Paging, RawEvent, RawStream, Work, lock, pattern};
 use crate::error::DriverErrorKind;
+use crate::sync::{Arc, Mutex};
 use crate::{Device, DeviceInfo, DeviceKind, Error, Result};
 use memory::{Allocation, pointer};
 use queue::{Mark, Queue};
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
 
 #[derive(Default)]
 struct Objects {

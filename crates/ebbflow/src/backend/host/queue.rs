@@ -3,8 +3,8 @@
 use crate::Result;
 use crate::backend::{HostJob, lock};
 use crate::error::DriverErrorKind;
+use crate::sync::{Arc, Condvar, Mutex, PoisonError, thread};
 use std::collections::VecDeque;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
 #[derive(Default)]
 struct Progress {
@@ -33,7 +33,7 @@ impl Queue {
         let mut progress = lock(&self.progress);
         if !progress.has_worker {
             let queue = self.clone();
-            std::thread::Builder::new()
+            thread::Builder::new()
                 .name("ebbflow-stream".into())
                 .spawn(move || queue.work())
                 .map_err(|error| DriverErrorKind::Other.error("starting a stream's thread", 0, error.to_string()))?;

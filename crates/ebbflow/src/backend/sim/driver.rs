@@ -6,9 +6,9 @@ use super::order::{Clock, Step};
 use super::{Call, Failure, Fault, FaultKind};
 use crate::backend::{Backend, CaptureState, HostJob, PageFeatures, Paging, RawEvent, RawPage, RawStream, Work, lock};
 use crate::error::DriverErrorKind;
+use crate::sync::{Condvar, Mutex, PoisonError};
 use crate::{DeviceInfo, Error, Result};
 use std::fs::File;
-use std::sync::{Condvar, Mutex, PoisonError};
 
 pub(super) struct Driver {
     pub info: DeviceInfo,

@@ -16,11 +16,11 @@ mod spans;
 
 use super::lock;
 use crate::size::MIB;
+use crate::sync::{Arc, Condvar, Mutex};
 use crate::{Device, DeviceInfo, DeviceKind, Stream};
 use contents::Content;
 use driver::Driver;
 use machine::{Machine, Op, PlannedFailure};
-use std::sync::{Arc, Condvar, Mutex};
 
 /// What kind of device to simulate. The default is a GPU with 1 PiB of memory.
 #[derive(Clone, Debug)]

@@ -14,11 +14,11 @@ use super::miss::Miss;
 use super::origin::Origin;
 use super::{Block, Core, Pool};
 use crate::backend::{exit, lock};
+use crate::sync::{Arc, Mutex, OnceLock, Weak};
 use crate::{Device, Error, Fence, Result, Stream};
 use probe::Extent;
 use quarantine::{Held, Quarantine};
 use slab::Slab;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 /// Findings kept for [`Pool::check`]. All are printed.
 const MOST_FINDINGS: usize = 1024;
@@ -74,6 +74,9 @@ impl Debug {
         stream: Option<&Stream>,
         origin: &Origin,
     ) -> Result<usize> {
+        // A sleep may have come since the block was placed. Any later one waits for the guards.
+        let awake = core.remapping();
+        let guard = if block.is_asleep() { 0 } else { guard };
         let extent = Extent { address: block.address(), bytes: block.len(), guard };
         let (sleeps, mut ready) = (core.home.lock().counts.sleeps, None);
         if guard > 0 {
@@ -83,6 +86,7 @@ impl Debug {
             ready = Some(own.fence()?);
             ready.iter().filter(|_| stream.is_none()).try_for_each(Fence::wait)?;
         }
+        drop(awake);
         // Looking is tried again at the next request.
         let _ = self.inspect(core, false);
         Ok(lock(&self.books).live.insert(Entry {

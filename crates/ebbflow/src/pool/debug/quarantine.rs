@@ -111,6 +111,7 @@ impl Debug {
             probe.iter().for_each(|probe| held.block.hand_over(probe.stream()));
             *resting_bytes -= held.entry.extent.bytes;
             resting.pop_front();
+            core.reclaiming.note_room();
         }
         Ok(resting.len() < before)
     }

@@ -2,10 +2,10 @@
 
 use crate::backend::lock;
 use crate::size::{GIB, MIB};
+use crate::sync::{Arc, Mutex};
 use crate::{Amount, Config, Device, DeviceKind, HostBlock, HostPool, Mode, Result, Stream};
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
 
 /// The most that is pinned at once, so that pinning overlaps the downloads.
 const SHELF: u64 = GIB;

@@ -4,12 +4,12 @@ use super::notes::{CAUSES, ESCAPES, MAGIC, MOST_NUMBERS, VERSION, with_suffix};
 use super::origins::clip;
 use crate::OutOfMemory;
 use crate::backend::{lock, process};
+use crate::sync::{Arc, Mutex};
 use std::collections::HashMap;
 use std::fmt::Write as _;
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
 /// A killed program loses at most this much of its history.
