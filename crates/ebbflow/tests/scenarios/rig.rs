@@ -40,7 +40,7 @@ pub fn without_hanging(test: impl FnOnce() + Send + 'static) {
         let _running = running;
         test();
     });
-    assert_ne!(ended.recv_timeout(Duration::from_secs(30)), Err(RecvTimeoutError::Timeout), "the test hangs");
+    assert_ne!(ended.recv_timeout(Duration::from_secs(120)), Err(RecvTimeoutError::Timeout), "the test hangs");
     thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
 }
 

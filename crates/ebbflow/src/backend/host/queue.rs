@@ -11,7 +11,7 @@ struct Progress {
     jobs: VecDeque<HostJob>,
     queued: u64,
     done: u64,
-    has_worker: bool,
+    worker: Option<thread::JoinHandle<()>>,
     closed: bool,
 }
 
@@ -31,13 +31,13 @@ pub(in crate::backend) struct Mark {
 impl Queue {
     pub fn push(self: &Arc<Self>, job: HostJob) -> Result<Mark> {
         let mut progress = lock(&self.progress);
-        if !progress.has_worker {
+        if progress.worker.is_none() {
             let queue = self.clone();
-            thread::Builder::new()
+            let worker = thread::Builder::new()
                 .name("ebbflow-stream".into())
                 .spawn(move || queue.work())
                 .map_err(|error| DriverErrorKind::Other.error("starting a stream's thread", 0, error.to_string()))?;
-            progress.has_worker = true;
+            progress.worker = Some(worker);
         }
         progress.jobs.push_back(job);
         progress.queued += 1;
@@ -49,10 +49,17 @@ impl Queue {
         Mark { queue: self.clone(), jobs: lock(&self.progress).queued }
     }
 
-    /// Lets the worker exit once the jobs already queued are done.
+    /// Lets the worker exit once the jobs already queued are done. If they are, it has ended on return, so that leak
+    /// checkers find nothing of it at exit.
     pub fn close(&self) {
-        lock(&self.progress).closed = true;
+        let mut progress = lock(&self.progress);
+        progress.closed = true;
+        let is_idle = progress.done == progress.queued;
+        let worker = progress.worker.take_if(|_| is_idle);
+        drop(progress);
         self.changed.notify_all();
+        // Jobs catch their own panics.
+        let _ = worker.map(thread::JoinHandle::join);
     }
 
     fn work(&self) {
