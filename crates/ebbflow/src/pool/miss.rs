@@ -244,7 +244,7 @@ impl<'a> Miss<'a> {
         self.core.poll(Scope::Everything)?;
         let now = self.core.home.lock().clock;
         self.standing.horizon = self.farthest_horizon();
-        let mut asked_neighbours = 0;
+        let (mut asked_neighbours, mut gifts) = (0, 0);
         loop {
             let shortage = or_shortage!(self.attempt(u64::MAX));
             if self.core.release(self.other_heaps(), shortage) > 0 {
@@ -255,9 +255,12 @@ impl<'a> Miss<'a> {
             if device_is_full && asked_neighbours < 2 {
                 let wait = asked_neighbours == 1;
                 if !wait || !self.core.wait_for_one(now, shortage)? {
-                    self.core.ask_neighbours(shortage, wait);
+                    // The shortage understates what is needed if they have eaten into the headroom, so those that give
+                    // are asked again.
+                    let gave = self.core.ask_neighbours(shortage, wait) > 0;
+                    gifts += usize::from(gave);
+                    asked_neighbours += usize::from(!gave || gifts > policy::MOST_RETRIES);
                     self.device_cap = u64::MAX;
-                    asked_neighbours += 1;
                 }
             } else if !self.core.wait_for_one(now, shortage)? {
                 return Ok(Err(shortage));

@@ -208,13 +208,15 @@ impl Core {
         Ok(())
     }
 
-    /// Asks the device's other pools for `wanted` bytes.
-    pub fn ask_neighbours(&self, mut wanted: u64, wait: bool) {
+    /// Asks the device's other pools for `wanted` bytes, and returns how many they gave.
+    pub fn ask_neighbours(&self, wanted: u64, wait: bool) -> u64 {
+        let mut given = 0;
         for tenant in self.device.tenants() {
-            if wanted > 0 && !std::ptr::addr_eq(&*tenant, self) {
-                wanted = wanted.saturating_sub(tenant.give_back(wanted, wait));
+            if given < wanted && !std::ptr::addr_eq(&*tenant, self) {
+                given += tenant.give_back(wanted - given, wait);
             }
         }
+        given
     }
 }
 

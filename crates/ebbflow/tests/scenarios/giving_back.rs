@@ -183,3 +183,16 @@ fn a_full_device_takes_free_memory_from_its_other_pool() {
         );
     }
 }
+
+#[test]
+fn a_neighbour_that_has_eaten_into_the_headroom_gives_back_enough() {
+    on_sim_with(
+        |device| device.memory = 64 * MIB,
+        |sim| {
+            let (own, other, [stream]) =
+                (pool(sim.device(), "headroom=9MiB"), pool(sim.device(), ""), streams(sim.device()));
+            drop(filled(sim, &other, 62 * MIB, &stream, 1));
+            own.alloc(40 * MIB, &stream).unwrap();
+        },
+    );
+}
