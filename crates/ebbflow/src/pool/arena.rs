@@ -173,7 +173,6 @@ impl Drop for Handle {
         let mut state = core.home.lock();
         let replayed = state.is_frozen(self.id);
         state.arenas[self.id].phase = Phase::Closed { replayed };
-
         if replayed {
             state.await_replays(self.id);
         }

@@ -308,7 +308,7 @@ fn after_free(mut state: Locked<'_>, lane: LaneId, at_hand: Option<(StreamKey, &
     let key = &state.lanes[lane].key;
     let prompt_owner = key.owner.filter(|_| at_hand.is_some() || state.crowded && !state.is_frozen(key.arena));
     let prompt: Vec<StreamKey> = key.others.iter().copied().chain(prompt_owner).collect();
-    let is_closed = matches!(state.arenas[key.arena].phase, Phase::Closed { .. });
+    let is_closed = state.arenas[key.arena].is_closed();
     if prompt.is_empty() && !is_closed && state.counts.live >= state.attend_below {
         return;
     }

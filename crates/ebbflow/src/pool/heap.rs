@@ -132,7 +132,6 @@ pub(super) struct ArenaState {
     pub label: Option<Label>,
     /// Whether it is asleep, or on its way there. It changes only while the remap gate is shut.
     pub pages_dropped: bool,
-
     /// Calls under way in it, which keep it from being forgotten.
     pub visitors: usize,
 }
@@ -149,6 +148,10 @@ impl ArenaState {
 
     pub fn heap_mut(&mut self, class: Class) -> &mut Heap {
         &mut self.heaps[class as usize]
+    }
+
+    pub fn is_closed(&self) -> bool {
+        matches!(self.phase, Phase::Closed { .. })
     }
 
     /// Whether its free pages may go back to the driver.

@@ -3,7 +3,7 @@
 //! A freed block becomes a hole in the *lane* of the streams that used it, stamped with the pool's clock. Each
 //! stream has a *timeline* of fences. A hole is idle once all its lane's timelines have passed its stamp.
 
-use super::heap::{ArenaId, Class, MAIN_ARENA, Phase};
+use super::heap::{ArenaId, Class, MAIN_ARENA};
 use super::policy;
 use super::state::State;
 use crate::backend::stream::StreamKey;
@@ -188,7 +188,7 @@ impl State {
         let is_spent = |lane: &Lane| {
             // A closed arena with no memory has no views either, so nothing depends on its lanes' stamps.
             let arena = &self.arenas[lane.key.arena];
-            let gone = matches!(arena.phase, Phase::Closed { .. }) && arena.slots().next().is_none();
+            let gone = arena.is_closed() && arena.slots().next().is_none();
             lane.blocks == 0
                 && !self.has_holes(lane)
                 && (gone || lane.key.streams().all(|stream| self.passed(stream) >= lane.last_free))
@@ -202,7 +202,7 @@ impl State {
         self.sweep_at = policy::FEW_LANES.max(2 * self.lanes.len());
         let (fit, lanes) = (&mut self.fit, &self.lanes);
         self.arenas.retain(|id, arena| {
-            let keep = !matches!(arena.phase, Phase::Closed { .. })
+            let keep = !arena.is_closed()
                 || arena.visitors > 0
                 || arena.heaps.iter().any(|heap| !heap.slots.is_empty() || !heap.regions.is_empty())
                 || lanes.iter().any(|(_, lane)| lane.key.arena == id);

@@ -1,7 +1,7 @@
 //! Gives idle memory and unused addresses back to the driver.
 
 use super::fencing::Scope;
-use super::heap::{ArenaId, Class, Phase, Slot};
+use super::heap::{ArenaId, Class, Slot};
 use super::state::State;
 use super::views::{Pane, View};
 use super::{Core, policy};
@@ -34,7 +34,7 @@ impl State {
             Heaps::All => true,
             Heaps::Except(arena, class) => heap != (arena, class),
             Heaps::Only(arena) => heap.0 == arena,
-            Heaps::Closed => matches!(self.arenas[heap.0].phase, Phase::Closed { .. }),
+            Heaps::Closed => self.arenas[heap.0].is_closed(),
         })
     }
 

@@ -323,3 +323,20 @@ fn chunks_cannot_be_dropped() {
         expect(sim, &stream, &block, 1);
     });
 }
+
+#[test]
+fn a_tag_ends_with_its_last_block_even_if_the_work_on_that_is_unfinished() {
+    for (mode, sleeps) in [("mode=pages", false), ("mode=pages", true), ("mode=chunks", true)] {
+        on_sim(move |sim| {
+            let (pool, [stream]) = (pool(sim.device(), mode), streams(sim.device()));
+            let block = pool.tag("old", Contents::Keep).unwrap().alloc(MIB, &stream).unwrap();
+            sim.write(&stream, block.address(), MIB, 1);
+            drop(block);
+            if sleeps {
+                sleep_tags(&pool, &[]).unwrap();
+            }
+            assert!(pool.tags().iter().all(|tag| tag.name != "old"));
+            assert!(!pool.tag("old", Contents::Discard).unwrap().alloc(MIB, &stream).unwrap().is_asleep());
+        });
+    }
+}

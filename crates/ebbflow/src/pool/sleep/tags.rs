@@ -61,8 +61,14 @@ impl ArenaState {
 }
 
 impl State {
+    /// The arenas that have a handle or a block. The rest only wait to be forgotten, and keep no tag alive.
+    fn arenas_in_use(&self) -> impl Iterator<Item = &ArenaState> {
+        let has_blocks = |id| self.lanes.iter().any(|(_, lane)| lane.key.arena == id && lane.blocks > 0);
+        self.arenas.iter().filter(move |&(id, arena)| !arena.is_closed() || has_blocks(id)).map(|(_, arena)| arena)
+    }
+
     pub(super) fn tagged(&self, name: &str) -> impl Iterator<Item = &ArenaState> {
-        self.arenas.iter().map(|(_, arena)| arena).filter(move |arena| arena.tag() == name)
+        self.arenas_in_use().filter(move |arena| arena.tag() == name)
     }
 
     /// Gives an arena that is still empty the tag that the calling thread, or `stream`, is routed to.
@@ -111,7 +117,7 @@ impl Pool {
     pub fn tags(&self) -> Vec<TagStats> {
         let Ok(core) = self.core() else { return Vec::new() };
         let (state, mut tags) = (core.home.lock(), BTreeMap::new());
-        for (_, arena) in &state.arenas {
+        for arena in state.arenas_in_use() {
             let tag = tags.entry(arena.tag()).or_insert_with(|| TagStats {
                 name: arena.tag().into(),
                 contents: arena.contents(),

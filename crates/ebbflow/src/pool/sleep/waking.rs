@@ -79,7 +79,6 @@ impl Chosen<'_> {
                 continue;
             }
             state.idle_all_holes(id);
-
             drop(state);
             core.tidy(Heaps::Only(id));
         }
