@@ -37,6 +37,8 @@ pub(super) struct Miss<'a> {
     standing: Standing,
     /// The most that the device has turned out to let this pool hold.
     device_cap: u64,
+    /// Times that other pools have given memory for it.
+    gifts: usize,
 }
 
 impl<'a> Miss<'a> {
@@ -59,7 +61,7 @@ impl<'a> Miss<'a> {
         let (party, arena) = core.route(stream, arena)?;
         let terms = core.terms(arena, bytes, len);
         let standing = Standing { stream: party.as_ref().map(|party| party.key), ..Standing::default() };
-        Ok(Self { core, stream, party, terms, standing, device_cap: u64::MAX })
+        Ok(Self { core, stream, party, terms, standing, device_cap: u64::MAX, gifts: 0 })
     }
 
     pub fn arena(&self) -> ArenaId {
@@ -81,20 +83,16 @@ impl<'a> Miss<'a> {
             return Ok(block);
         }
         self.core.sweep_if_due()?;
-        let (terms, mut second_looks, mut retries) = (self.terms, 0, 0);
+        let (terms, mut second_looks, mut retries) = (self.terms, policy::SecondLooks::default(), 0);
         let mut effort = Effort::default();
         loop {
             let (before, turns) = (self.circumstances(), self.core.reclaiming.turns_ended());
             if let Ok(block) = self.climb()? {
                 return Ok(block);
             }
-            (self.terms, self.device_cap, self.standing.horizon) = (terms, u64::MAX, 0);
+            (self.terms, self.device_cap, self.gifts, self.standing.horizon) = (terms, u64::MAX, 0, 0);
             // Another thread's free may have come too late, or what was released may have opened a way that was shut.
-            if self.circumstances() != before && second_looks < policy::MOST_SECOND_LOOKS {
-                second_looks += 1;
-                continue;
-            }
-            if self.core.empty_quarantine()? {
+            if second_looks.take(self.circumstances() != before) || self.core.empty_quarantine()? {
                 continue;
             }
             let report = self.core.explain(&self.terms, &self.standing);
@@ -244,28 +242,30 @@ impl<'a> Miss<'a> {
         self.core.poll(Scope::Everything)?;
         let now = self.core.home.lock().clock;
         self.standing.horizon = self.farthest_horizon();
-        let (mut asked_neighbours, mut gifts) = (0, 0);
         loop {
             let shortage = or_shortage!(self.attempt(u64::MAX));
             if self.core.release(self.other_heaps(), shortage) > 0 {
                 continue;
             }
             or_shortage!(self.in_other_class());
-            let device_is_full = self.device_cap < self.core.home.lock().limit.unwrap_or(u64::MAX);
-            if device_is_full && asked_neighbours < 2 {
-                let wait = asked_neighbours == 1;
-                if !wait || !self.core.wait_for_one(now, shortage)? {
-                    // The shortage understates what is needed if they have eaten into the headroom, so those that give
-                    // are asked again.
-                    let gave = self.core.ask_neighbours(shortage, wait) > 0;
-                    gifts += usize::from(gave);
-                    asked_neighbours += usize::from(!gave || gifts > policy::MOST_RETRIES);
-                    self.device_cap = u64::MAX;
-                }
-            } else if !self.core.wait_for_one(now, shortage)? {
+            let is_eased = self.take_from_neighbours(shortage, false)
+                || self.core.wait_for_one(now, shortage)?
+                || self.take_from_neighbours(shortage, true);
+            if !is_eased {
                 return Ok(Err(shortage));
             }
         }
+    }
+
+    /// Whether the device is full and its other pools gave some memory. That may not be enough, if they have eaten
+    /// into the headroom.
+    fn take_from_neighbours(&mut self, shortage: u64, wait: bool) -> bool {
+        let device_is_full = self.device_cap < self.core.home.lock().limit.unwrap_or(u64::MAX);
+        let gave = device_is_full && self.gifts < policy::MOST_RETRIES && self.core.ask_neighbours(shortage, wait) > 0;
+        if gave {
+            (self.gifts, self.device_cap) = (self.gifts + 1, u64::MAX);
+        }
+        gave
     }
 
     /// Small and large blocks mix only to stave off failure.

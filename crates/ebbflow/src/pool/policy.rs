@@ -17,10 +17,22 @@ pub(super) const MOST_FENCES: usize = 32;
 pub(super) const FEW_LANES: usize = 24;
 /// Turns for each stream that show that streams pass memory around, and do not each keep their own.
 pub(super) const MANY_TURNS: usize = 4;
-/// Times that a failing request starts over because the pool changed meanwhile.
-pub(super) const MOST_SECOND_LOOKS: usize = 3;
-/// Times that handlers may ask to retry one request.
+/// Times that handlers may ask to retry one request, and that other pools may give memory for it.
 pub(super) const MOST_RETRIES: usize = 16;
+
+/// Bounds how often a failing request starts over because the pool changed meanwhile.
+#[derive(Default)]
+pub(super) struct SecondLooks(usize);
+
+impl SecondLooks {
+    const MOST: usize = 3;
+
+    /// Spends one if `is_worthwhile` and any is left.
+    pub fn take(&mut self, is_worthwhile: bool) -> bool {
+        self.0 += usize::from(is_worthwhile);
+        is_worthwhile && self.0 <= Self::MOST
+    }
+}
 
 /// Rations polls that only tidy up, so that busy streams cannot keep taking each other's memory away.
 #[derive(Default)]

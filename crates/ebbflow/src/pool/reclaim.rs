@@ -1,8 +1,9 @@
 //! Asks the layer that owns movable blocks to make room, when a request is about to fail.
 
 use super::fencing::Scope;
+use super::policy::SecondLooks;
 use super::release::Heaps;
-use super::{Core, Pool, policy};
+use super::{Core, Pool};
 use crate::backend::lock;
 use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::sync::{Arc, Mutex, MutexGuard, OnceLock};
@@ -67,16 +68,10 @@ impl Reclaiming {
 /// What one request has tried: compacting idle blocks, compacting all, spilling, and round again.
 #[derive(Default)]
 pub(super) struct Effort {
-    second_looks: usize,
+    before_reclaiming: SecondLooks,
     compactions: u8,
     spills: u32,
-    last_looks: usize,
-}
-
-/// Spends one of a request's `looks` on trying again, if `is_worthwhile` and any are left.
-fn looks_again(is_worthwhile: bool, looks: &mut usize) -> bool {
-    *looks += usize::from(is_worthwhile);
-    is_worthwhile && *looks <= policy::MOST_SECOND_LOOKS
+    before_failing: SecondLooks,
 }
 
 impl Core {
@@ -92,10 +87,10 @@ impl Core {
         // Another thread's turn hid holes from this request, or room was made behind its back.
         let is_overtaken = || self.reclaiming.turns_ended() != seen;
         let Some(reclaimer) = self.reclaiming.reclaimer.get().filter(|_| !self.device.is_capturing()) else {
-            return Ok(looks_again(is_overtaken(), &mut effort.last_looks));
+            return Ok(effort.before_failing.take(is_overtaken()));
         };
         let _turn = self.reclaiming.take_turn();
-        if looks_again(is_overtaken(), &mut effort.second_looks) {
+        if effort.before_reclaiming.take(is_overtaken()) {
             return Ok(true);
         }
         while effort.compactions < 2 && matches!(report.cause, Cause::Fragmented | Cause::Withheld) {
@@ -113,7 +108,7 @@ impl Core {
             *effort = Effort { spills: effort.spills + 1, ..Effort::default() };
             return Ok(true);
         }
-        Ok(looks_again(is_overtaken(), &mut effort.last_looks))
+        Ok(effort.before_failing.take(is_overtaken()))
     }
 }
 

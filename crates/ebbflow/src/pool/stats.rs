@@ -112,21 +112,9 @@ impl Core {
         let (held, limit, total) = (self.tally.held(), state.limit, self.device.info().total_memory);
         let live = state.resident_live().min(held.saturating_sub(cached + pending + withheld));
         let padding = held.saturating_sub(live + cached + pending + withheld);
-        let on_device = device_free.map_or(total, |free| held.saturating_add(free.saturating_sub(self.headroom)));
-        let most = on_device.min(limit.unwrap_or(u64::MAX));
-        let needed = (live + padding).saturating_add(terms.len);
-        let cause = match () {
-            () if needed > most && limit == Some(most) => Cause::Limit,
-            () if needed > most => Cause::DeviceFull,
-            () if needed + pending + withheld > most => Cause::Withheld,
-            () if cached > 0 => Cause::Fragmented,
-            // Less than a page is left, or the driver refuses what it says is free.
-            () if limit == Some(most) => Cause::Limit,
-            () => Cause::DeviceFull,
-        };
-        OutOfMemory {
+        let report = OutOfMemory {
             device: self.device.info().name.clone(),
-            cause,
+            cause: Cause::DeviceFull,
             requested: terms.bytes,
             held,
             live,
@@ -139,6 +127,20 @@ impl Core {
             headroom: self.headroom,
             device_free,
             device_total: total,
-        }
+        };
+        OutOfMemory { cause: cause_of(&report, terms.len), ..report }
+    }
+}
+
+/// Why `len` more bytes did not fit.
+fn cause_of(report: &OutOfMemory, len: u64) -> Cause {
+    let (needed, most) = ((report.live + report.padding).saturating_add(len), report.ceiling());
+    let at_ceiling = if report.limit == Some(most) { Cause::Limit } else { Cause::DeviceFull };
+    match () {
+        () if needed > most => at_ceiling,
+        () if needed + report.pending + report.withheld > most => Cause::Withheld,
+        () if report.cached > 0 => Cause::Fragmented,
+        // Less than a page is left, or the driver refuses what it says is free.
+        () => at_ceiling,
     }
 }
