@@ -42,7 +42,7 @@ build_driver_tests() {
   build cc cnmem "$cnmem_tests/cnmem.c" -lcnmem
 }
 
-# $1 is how many times a process exits with work queued.
+# $1 is how many times a process leaves with work queued, in each of two ways.
 run_driver_tests() {
   check "$work/api" cuda:0
   check "$work/cuda"

@@ -1,4 +1,5 @@
 // Exit and fork, on any device. Usage: process DEVICE RUNS
+#include <dlfcn.h>
 #include <ebbflow.hpp>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -10,24 +11,38 @@
 
 static const char* device;
 
-// They are made before the driver loads, and so are destroyed after it has shut down.
-static ebbflow::buffer<char> global;
-static struct Mirror {
-  ebbflow_synced* synced = nullptr;
-  ~Mirror() { ebbflow_synced_destroy(synced); }
-} mirror;
+// Only the stand-in driver counts them.
+static uint64_t driver_calls() {
+  void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  void* usage = driver ? dlsym(driver, "ebbflow_standin_usage") : nullptr;
+  uint64_t figures[9] = {};
+  if (usage) reinterpret_cast<void (*)(uint64_t*)>(usage)(figures);
+  return figures[8];
+}
 
-// Passes if `child` exits with 0 and writes nothing to stderr.
-template <class Child>
-static void in_child(Child child) {
+// It is made before the driver loads, and so is destroyed after that has shut down.
+static struct Globals {
+  ebbflow::buffer<char> buffer;
+  ebbflow_synced* mirror = nullptr;
+
+  ~Globals() {
+    if (!mirror) return;
+    const uint64_t before = driver_calls();
+    ebbflow_synced_destroy(mirror);
+    buffer = {};
+    CHECK(driver_calls() == before);
+  }
+} globals;
+
+// Forks, and returns true in the child. The parent requires that it exits with 0 and writes nothing to stderr.
+static bool is_child() {
   int errors[2], status;
   OK(pipe(errors));
   const pid_t id = fork();
   if (id == 0) {
     alarm(60);
     dup2(errors[1], 2);
-    child();
-    exit(0);
+    return true;
   }
   close(errors[1]);
   char text[1000] = "";
@@ -35,9 +50,10 @@ static void in_child(Child child) {
   fputs(text, stderr);
   CHECK(waitpid(id, &status, 0) == id && status == 0 && written == 0);
   close(errors[0]);
+  return false;
 }
 
-static void leave_work_queued() {
+static void leave_work_queued(bool exits) {
   thread_local ebbflow::buffer<char> local;
   ebbflow::pool pool(device);
   ebbflow_host_pool* pinned;
@@ -45,16 +61,17 @@ static void leave_work_queued() {
   ebbflow_guard* guard;
   void* pointer;
   OK(ebbflow_stream_create(pool, &stream));
-  global = ebbflow::buffer<char>(pool, 4 * MIB, stream);
+  globals.buffer = ebbflow::buffer<char>(pool, 4 * MIB, stream);
   local = ebbflow::buffer<char>(pool, MIB, stream);
-  global.fill(1);
+  globals.buffer.fill(1);
   local.fill(2);
   OK(ebbflow_host_pool_create_pinned(pool, nullptr, &pinned));
-  OK(ebbflow_synced_create(pinned, MIB, &mirror.synced));
+  OK(ebbflow_synced_create(pinned, MIB, &globals.mirror));
   ebbflow_host_pool_release(pinned);
-  OK(ebbflow_synced_open_host(mirror.synced, EBBFLOW_WRITE, 0, MIB, &guard, &pointer));
+  OK(ebbflow_synced_open_host(globals.mirror, EBBFLOW_WRITE, 0, MIB, &guard, &pointer));
   ebbflow_guard_close(guard);
-  OK(ebbflow_synced_prefetch_to_device(mirror.synced, 0, MIB, pool, stream));
+  OK(ebbflow_synced_prefetch_to_device(globals.mirror, 0, MIB, pool, stream));
+  if (exits) exit(0);
 }
 
 static void a_buffer_keeps_its_pool_alive() {
@@ -86,7 +103,7 @@ static void a_forked_child_leaves_the_parent_alone() {
     while (!done) ebbflow::buffer<char>(pool, 512);
   });
   for (int i = 0; i < 20; i++) {
-    in_child([&] {
+    if (is_child()) {
       FAILS(FORKED, ebbflow_free(pool, block, nullptr));
       FAILS(FORKED, ebbflow_host_free(pinned, host));
       FAILS(FORKED, ebbflow_alloc(pool, 512, nullptr, &out));
@@ -94,7 +111,8 @@ static void a_forked_child_leaves_the_parent_alone() {
       ebbflow_pool_release(pool);
       OK(ebbflow_default_host_pool(0, &plain));
       OK(ebbflow_host_alloc(plain, 512, &out));
-    });
+      exit(0);
+    }
   }
   done = true;
   busy.join();
@@ -106,10 +124,15 @@ static void a_forked_child_leaves_the_parent_alone() {
 int main(int count, char** arguments) {
   CHECK(count == 3);
   device = arguments[1];
-  // These children are forked before first use, and so work normally.
-  for (int run = 0; run < atoi(arguments[2]); run++) in_child(leave_work_queued);
+  // These children are forked before first use, and so work normally. Half call exit, and half return.
+  for (int run = 0; run < 2 * atoi(arguments[2]); run++) {
+    if (is_child()) {
+      leave_work_queued(run % 2);
+      return 0;
+    }
+  }
   a_buffer_keeps_its_pool_alive();
   a_forked_child_leaves_the_parent_alone();
-  leave_work_queued();
+  leave_work_queued(false);
   return 0;
 }
