@@ -62,7 +62,8 @@ cnmemStatus_t cnmemRetain(void);
 /* Drops a reference. The last gives all memory back to the driver, freed or not, and blocks for the work on it. */
 cnmemStatus_t cnmemRelease(void);
 
-/* Gives a stream, which is not NULL, an empty manager unless it has one. */
+/* Gives a stream, which is not NULL, an empty manager unless it has one. If a destroyed stream had the same handle,
+ * it blocks for the whole device, and so does cnmemInit. */
 cnmemStatus_t cnmemRegisterStream(cudaStream_t stream);
 /* Takes `size` bytes, rounded up to 512, from the stream's own free memory, the root's, the driver, or other streams',
  * in that order. Zero bytes give NULL. It blocks for the NULL stream when a non-blocking stream draws on the root, and

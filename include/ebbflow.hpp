@@ -1,4 +1,5 @@
-// Owning C++11 types over ebbflow.h. Failures throw. Link with -lebbflow.
+// Owning C++11 types over ebbflow.h. Failures throw, and each call blocks as the C call beneath it does.
+// Link with -lebbflow.
 #ifndef EBBFLOW_HPP
 #define EBBFLOW_HPP
 

@@ -128,7 +128,7 @@ class SyncedMemory {
 
   void* mutable_cpu_data() {
     if (head_ != HEAD_AT_CPU) {
-      note_gpu_reads();
+      note_gpu_work();
       cpu_ptr_ = open_host(EBBFLOW_WRITE);
       move_head(HEAD_AT_CPU);
     }
@@ -138,7 +138,7 @@ class SyncedMemory {
   // `data` has size() bytes, and stays the caller's.
   void set_cpu_data(void* data) {
     require(data != nullptr, "set_cpu_data was given a null pointer");
-    note_gpu_reads();
+    note_gpu_work();
     if (size_ > 0) {
       // A push may still be reading the memory that this replaces.
       if (is_pushed_) check(ebbflow_synced_synchronize(synced()));
@@ -254,9 +254,9 @@ class SyncedMemory {
     return pointer;
   }
 
-  // Makes a later push, on any stream, wait for the kernels that may still be reading the GPU's side.
-  void note_gpu_reads() {
-    if (head_ == SYNCED) open_device(EBBFLOW_READ, nullptr);
+  // Makes a later push, on any stream, wait for the kernels that may still be using the GPU's side.
+  void note_gpu_work() {
+    if (head_ == SYNCED || head_ == HEAD_AT_GPU) open_device(EBBFLOW_READ, nullptr);
   }
 
   void move_head(SyncedHead head) {

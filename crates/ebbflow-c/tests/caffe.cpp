@@ -95,6 +95,19 @@ static void a_push_is_ordered_with_both_sides() {
   const char* result = static_cast<const char*>(seen.cpu_data());
   for (int round = 0; round < 3; round++) CHECK(all_are(result + round * 4096, 4096, 1 + round));
 }
+
+static void a_push_of_adopted_memory_follows_earlier_kernels() {
+  const Stream stream = new_stream(NON_BLOCKING);
+  SyncedMemory source(4096), memory(4096);
+  void* values = memset(source.mutable_cpu_data(), 2, 4096);
+  void* on_gpu = memory.mutable_gpu_data();
+  delay(nullptr);
+  CU(cuMemsetD8Async, on_gpu, 1, 4096, nullptr);
+  memory.set_cpu_data(values);
+  memory.async_gpu_push(stream);
+  CU(cuStreamSynchronize, stream);
+  CHECK(gpu_has(memory.gpu_data(), 4096, 2, nullptr));
+}
 #endif
 
 int main(int count, char** arguments) {
@@ -113,6 +126,7 @@ int main(int count, char** arguments) {
   use_gpu(0);
   the_head_moves_as_in_caffe();
   a_push_is_ordered_with_both_sides();
+  a_push_of_adopted_memory_follows_earlier_kernels();
   CHECK(global.mutable_gpu_data() != nullptr);
 #endif
   return 0;

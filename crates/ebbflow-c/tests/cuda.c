@@ -1,5 +1,6 @@
 /* The C interface with the caller's own CUDA streams and graphs. */
 #include <ebbflow.h>
+#include <pthread.h>
 
 #include "driver.h"
 
@@ -36,6 +37,33 @@ static void a_registered_stream_may_die_with_its_pool_before_a_synced_buffer(voi
   CU(cuStreamDestroy_v2, stream);
   ebbflow_synced_destroy(data);
   ebbflow_host_pool_release(host);
+}
+
+static void *close_guard(void *guard) {
+  ebbflow_guard_close(guard);
+  return NULL;
+}
+
+static void a_guard_on_the_per_thread_stream_may_close_on_another_thread(void) {
+  const Stream per_thread = (Stream)2, reader = new_stream(NON_BLOCKING);
+  ebbflow_host_pool *host;
+  ebbflow_synced *data;
+  ebbflow_guard *guard;
+  pthread_t closer;
+  void *values;
+  OK(ebbflow_host_pool_create_pinned(pool, NULL, &host));
+  OK(ebbflow_synced_create(host, 4096, &data));
+  OK(ebbflow_synced_open_device(data, EBBFLOW_WRITE, 0, 4096, pool, per_thread, &guard, &values));
+  delay(per_thread);
+  CU(cuMemsetD8Async, values, 6, 4096, per_thread);
+  OK(pthread_create(&closer, NULL, close_guard, guard));
+  OK(pthread_join(closer, NULL));
+  OK(ebbflow_synced_open_device(data, EBBFLOW_READ, 0, 4096, pool, reader, &guard, &values));
+  CHECK(gpu_has(values, 4096, 6, reader));
+  ebbflow_guard_close(guard);
+  ebbflow_synced_destroy(data);
+  ebbflow_host_pool_release(host);
+  CU(cuStreamDestroy_v2, reader);
 }
 
 static void *end_capture(ebbflow_arena *arena, Stream stream) {
@@ -128,6 +156,7 @@ int main(void) {
   OK(ebbflow_pool_create("cuda", NULL, &pool));
   streams_may_die_once_unregistered_or_if_never_registered();
   a_registered_stream_may_die_with_its_pool_before_a_synced_buffer();
+  a_guard_on_the_per_thread_stream_may_close_on_another_thread();
   for (int registered = 0; registered < 2; registered++) {
     const Stream stream = new_stream(NON_BLOCKING);
     if (registered) OK(ebbflow_stream_register(pool, stream));

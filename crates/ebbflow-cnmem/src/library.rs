@@ -1,4 +1,4 @@
-//! The process's state, and the steps that need the driver. Only the last release waits for work under a lock.
+//! The process's state, and the steps that need the driver. Only `init` and the last release wait under a lock.
 
 use crate::driver::{Context, Driver};
 use crate::managers::{Managers, Source};
@@ -18,6 +18,13 @@ pub struct Request {
     pub ordinal: c_int,
     pub size: usize,
     pub reserves: Vec<(Stream, u64)>,
+}
+
+impl Request {
+    /// Each stream but the null one, with its share.
+    fn children(&self) -> impl Iterator<Item = (Stream, u64)> {
+        self.reserves.iter().copied().filter(|(stream, _)| *stream != 0)
+    }
 }
 
 pub struct Gpu {
@@ -59,7 +66,7 @@ impl Gpu {
         let (managers, stream_ids) = Default::default();
         let mut gpu = Self { ordinal: request.ordinal, managers, context, flags, stream_ids };
         gpu.grow(rounded(if request.size == 0 { total / 2 } else { request.size })? as u64)?;
-        for &(stream, len) in request.reserves.iter().filter(|(stream, _)| *stream != 0) {
+        for (stream, len) in request.children() {
             gpu.register(stream);
             if len > 0 && !gpu.managers.reserve(stream, len)? {
                 gpu.grow_if_allowed(len)?;
@@ -69,7 +76,7 @@ impl Gpu {
         Ok(gpu)
     }
 
-    /// Returns whether the handle used to be another stream's.
+    /// Returns whether the handle used to be another stream's, whose work may still be using the free memory.
     fn register(&mut self, stream: Stream) -> bool {
         self.managers.register(stream);
         let id = self.context.link.stream_id(stream);
@@ -114,11 +121,11 @@ pub fn init(requests: &[Request], flags: c_uint) -> Result<()> {
     }
     for request in requests {
         if let Some(gpu) = &mut *lock(&GPUS[request.ordinal as usize]) {
-            request
-                .reserves
-                .iter()
-                .filter(|(stream, _)| *stream != 0)
-                .for_each(|&(stream, _)| _ = gpu.register(stream));
+            for (stream, _) in request.children() {
+                if gpu.register(stream) {
+                    gpu.context.link.wait_for_all()?;
+                }
+            }
         }
     }
     for gpu in gpus {
@@ -153,7 +160,6 @@ pub fn release() -> Result<()> {
 
 pub fn register(stream: Stream) -> Result<()> {
     let (is_reused, link) = with_current(|gpu| Ok((gpu.register(stream), gpu.context.link)))?;
-    // The manager's free memory may still be in use by the dead stream's work.
     if is_reused { link.wait_for_all() } else { Ok(()) }
 }
 

@@ -123,6 +123,30 @@ static void memory_changes_streams_only_after_its_work(void) {
   hand_over(streams[1], NULL, streams[0]);
 }
 
+/* The driver may give a new stream the handle of a dead one, whose work is still running. */
+static void a_reused_handle_inherits_only_idle_memory(void) {
+  init(8192, NULL, 0);
+  for (int through_init = 0; through_init < 2; through_init++) {
+    Stream stream = new_stream(NON_BLOCKING);
+    OK(cnmemRegisterStream(stream));
+    void *block = take(4096, stream);
+    delay(stream);
+    CU(cuMemsetD8Async, block, 1, 4096, stream);
+    OK(cnmemFree(block, stream));
+    CU(cuStreamDestroy_v2, stream);
+
+    stream = new_stream(NON_BLOCKING);
+    OK(through_init ? cnmemInit(1, &(cnmemDevice_t){0, 4096, 1, &stream, NULL}, kind) : cnmemRegisterStream(stream));
+    block = take(4096, stream);
+    CU(cuMemsetD8Async, block, 2, 4096, stream);
+    CU(cuStreamSynchronize, stream);
+    CU(cuCtxSynchronize);
+    CHECK(gpu_has(block, 4096, 2, stream));
+    CU(cuStreamDestroy_v2, stream);
+  }
+  OK(cnmemRelease());
+}
+
 static void stealing_takes_only_what_it_needs(void) {
   size_t reserves[] = {2048, 1024};
   void *out;
@@ -249,6 +273,7 @@ int main(int count, char **arguments) {
       figures_are_exact,
       bad_calls_change_nothing,
       memory_changes_streams_only_after_its_work,
+      a_reused_handle_inherits_only_idle_memory,
       stealing_takes_only_what_it_needs,
       references_are_counted,
       threads_with_no_context_share_a_full_pool,
