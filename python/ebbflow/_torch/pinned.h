@@ -82,16 +82,15 @@ class PinnedAllocator final : public at::HostAllocator {
 
   void release_pool(c10::MempoolId_t id) override {
     if (forked) return;
-    std::unique_lock lock(mutex_);
+    Graphs gone;  // dropped after unlocking
+    std::lock_guard lock(mutex_);
     auto found = graphs_.find(id);
     if (found == graphs_.end() || --found->second.uses > 0) return;
-    Graphs gone = std::move(found->second);
+    gone = std::move(found->second);
     graphs_.erase(found);
-    lock.unlock();
     // The last replay may still be running, on any stream. If it cannot be waited for, its blocks are kept.
     for (auto& [block, device] : gone.blocks) {
       if (table->hold_pinned_for_device(block->pinned, device) == kOk) continue;
-      std::lock_guard again(mutex_);
       graphs_[kUnknownGraph].blocks.emplace(block, device);
     }
   }
@@ -150,6 +149,7 @@ class PinnedAllocator final : public at::HostAllocator {
     for (Stat* stat : {&stats_.active_requests, &stats_.active_bytes, &stats_.allocated_bytes}) (stat->*change)();
   }
 
+  // Also held around each call that changes a `Pinned` while others can reach it.
   std::mutex mutex_;
   ska::flat_hash_map<void*, std::shared_ptr<HostBlock>> blocks_;
   std::map<c10::MempoolId_t, Graphs> graphs_;
