@@ -70,7 +70,7 @@ def torch_table() -> int:
     """The address of the functions that PyTorch's allocator calls."""
 
 def _simulate(devices: int, memory: int) -> None:
-    """Puts simulated devices in place of GPUs, for tests. Call it before any pool opens."""
+    """Puts simulated devices in place of GPUs, for tests. Call it once, before any pool opens."""
 
 @final
 class Block:

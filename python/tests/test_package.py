@@ -196,6 +196,23 @@ def test_stats_are_split_by_library_and_device(script):
     assert done.stdout.splitlines() == ["torch 0 0", "cupy 0 8", "numba 4 4"]
 
 
+def test_pytorchs_statistics_open_no_pool(script):
+    # Sleep and pinned arrays fence every open GPU, which would leave a context on each one that was only asked about.
+    script(
+        SIMULATED,
+        """
+        import ctypes
+        table, figures = (ctypes.c_size_t * 8).from_address(_native.torch_table()), (ctypes.c_uint64 * 3)()
+        get_figures = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint32, ctypes.c_void_p)(table[5])
+        reset_peaks = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint32)(table[7])
+        block = _native.Block("torch", 0, 8 * MIB)
+        assert (get_figures(1, figures), reset_peaks(1), any(figures)) == (0, 0, False)
+        assert get_figures(0, figures) == 0 and 1024 * MIB in figures
+        assert _native.open_devices() == [0]
+        """,
+    )
+
+
 def test_limit_and_mode_survive_a_plain_install(script):
     done = script(
         SIMULATED,

@@ -1,5 +1,6 @@
 """Exit and fork: on the stand-in driver under scripts/test-standin, and else on a simulated device."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -40,6 +41,25 @@ def in_fork(body):
         traceback.print_exc()
         os._exit(1)
     os._exit(0)
+
+
+@contextlib.contextmanager
+def repeating(action):
+    """Has another thread call `action` again and again."""
+    done, parent = threading.Event(), os.getpid()
+
+    def repeat():
+        while not done.is_set():
+            action()
+
+    thread = threading.Thread(target=repeat)
+    thread.start()
+    try:
+        yield
+    finally:
+        if os.getpid() == parent:
+            done.set()
+            thread.join()
 
 
 def block(size):
@@ -102,11 +122,9 @@ def a_child_forked_before_first_use_works():
 def a_forked_child_gets_errors_and_leaves_the_parents_memory_alone():
     inherited = [block(64 * MIB), ebbflow.pinned_empty(16 * MIB, "u1"), mirror(MIB, 7)]
     inherited[1][:] = 8
-    done = threading.Event()
 
     def keep_the_locks_busy():
-        while not done.is_set():
-            block(4 * MIB), ebbflow.pinned_empty(512, "u1"), ebbflow.set_limit("1GiB"), ebbflow.trim()
+        block(4 * MIB), ebbflow.pinned_empty(512, "u1"), ebbflow.set_limit("1GiB"), ebbflow.trim()
 
     def child():
         assert (inherited[1] == 8).all()
@@ -117,19 +135,29 @@ def a_forked_child_gets_errors_and_leaves_the_parents_memory_alone():
         gc.collect()
         assert ebbflow.stats().live_bytes == 0 and ebbflow.pinned_stats().live_bytes == 0
 
-    busy = threading.Thread(target=keep_the_locks_busy)
-    busy.start()
-    try:
+    with repeating(keep_the_locks_busy):
         for _ in range(20):
             in_fork(child)
         # This one goes through a full shutdown, with all that it has inherited.
         if not (last := fork()):
             return False
         expect_success(last)
-    finally:
-        done.set()
-    busy.join()
     assert (inherited[1] == 8).all() and holds(inherited[2], 7) and ebbflow.stats().live_bytes == 65 * MIB
+    return True
+
+
+def a_forked_child_drops_pinned_arrays_while_another_thread_counts_them():
+    inherited = [_native.PinnedBlock(1) for _ in range(20_000)]
+    # Counting the dropped ones keeps their lock held.
+    del inherited[1:]
+
+    def child():
+        inherited.clear()
+        assert ebbflow.pinned_stats() == ebbflow.PinnedStats()
+
+    with repeating(ebbflow.pinned_stats):
+        for _ in range(20):
+            in_fork(child)
     return True
 
 
@@ -137,6 +165,7 @@ CHECKS = [
     shutdown_with_everything_alive_is_quiet,
     a_child_forked_before_first_use_works,
     a_forked_child_gets_errors_and_leaves_the_parents_memory_alone,
+    a_forked_child_drops_pinned_arrays_while_another_thread_counts_them,
 ]
 
 

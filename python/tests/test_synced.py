@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import multiprocessing
 import sys
 import weakref
 
@@ -61,6 +62,14 @@ def empty_arrays_and_bad_input():
     ]:
         with pytest.raises(kind), ebbflow.Synced(4).read(**options):
             pass
+
+
+def a_forked_worker_has_arrays_of_its_own():
+    rows_are_shared_between_guards()
+    worker = multiprocessing.get_context("fork").Process(target=rows_are_shared_between_guards)
+    worker.start()
+    worker.join()
+    assert worker.exitcode == 0
 
 
 def only_stale_rows_move():
@@ -154,6 +163,7 @@ ON_THE_HOST = [
     a_failing_block_ends_its_guard,
     a_kept_host_view_is_read_only_and_alive,
     empty_arrays_and_bad_input,
+    a_forked_worker_has_arrays_of_its_own,
 ]
 SIMULATED = [
     only_stale_rows_move,
@@ -165,7 +175,7 @@ SIMULATED = [
 
 @pytest.mark.parametrize("check", ON_THE_HOST + SIMULATED, ids=lambda check: check.__name__)
 def test_with_no_gpu(launch, check):
-    done = launch(__file__, check.__name__, CUDA_VISIBLE_DEVICES="")
+    done = launch(__file__, check.__name__, CUDA_VISIBLE_DEVICES="", OPENBLAS_NUM_THREADS="1")
     assert (done.stdout, done.stderr) == ("passed\n", "")
 
 

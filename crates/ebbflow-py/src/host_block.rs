@@ -9,6 +9,7 @@ use std::sync::Mutex;
 
 /// Dropped blocks that a transfer on any stream may still be using. They are fenced later, because the collector
 /// may drop one during a capture that ebbflow was not told of, which a fence on all streams would ruin.
+/// Only the process that opened the pinned pool takes this lock.
 static RETIRED: Mutex<Vec<HostBlock>> = Mutex::new(Vec::new());
 
 /// Frees the retired blocks, for reuse once the work now queued on the open GPUs is done.
@@ -17,7 +18,7 @@ fn free_retired() -> Result<()> {
     if blocks.is_empty() {
         return Ok(());
     }
-    let fenced = runtime::open_gpus().try_for_each(|(_, gpu)| {
+    let fenced = runtime::open_gpus().try_for_each(|gpu| {
         let fence = gpu.pool.device().fence()?;
         blocks.iter_mut().for_each(|block| block.hold_until(fence.clone()));
         Ok(())
@@ -31,11 +32,8 @@ fn free_retired() -> Result<()> {
 
 /// Gives the free memory of the host's pools back. Blocks the host for work that may be using it.
 fn trim() -> Result<u64> {
-    // A forked child has no GPU open, and must leave its parent's pinned memory alone.
-    let pinned = pinned::open_pool().filter(|_| runtime::open_gpus().next().is_some());
-    let unpinned = pinned.map_or(Ok(0), |pool| free_retired().and_then(|()| pool.trim()))?;
-    let plain = synced::plain_pool().map_or(Ok(0), |pool| pool.trim());
-    Ok(unpinned + plain.or_else(|error| if matches!(error, Error::Forked) { Ok(0) } else { Err(error) })?)
+    let unpinned = pinned::open_pool().map_or(Ok(0), |pool| free_retired().and_then(|()| pool.trim()))?;
+    Ok(unpinned + synced::plain_pool().map_or(Ok(0), |pool| pool.trim())?)
 }
 
 #[pyfunction]
@@ -45,8 +43,9 @@ pub fn trim_host(py: Python<'_>) -> PyResult<u64> {
 
 #[pyfunction]
 pub fn pinned_stats(py: Python<'_>) -> (u64, u64, u64, u64) {
+    let Some(pool) = pinned::open_pool() else { return Default::default() };
     py.detach(|| {
-        let stats = pinned::open_pool().map(|pool| pool.stats()).unwrap_or_default();
+        let stats = pool.stats();
         let retired: u64 = lock(&RETIRED).iter().map(HostBlock::len).sum();
         (stats.live_bytes.saturating_sub(retired), stats.held_bytes, stats.peak_held_bytes, stats.allocations)
     })
@@ -59,8 +58,8 @@ struct Held {
 
 impl Drop for Held {
     fn drop(&mut self) {
-        if let Some(block) = self.block.take().filter(|block| !self.tracked && !block.is_empty()) {
-            lock(&RETIRED).push(block);
+        if !self.tracked && pinned::open_pool().is_some() {
+            lock(&RETIRED).extend(self.block.take().filter(|block| !block.is_empty()));
         }
     }
 }

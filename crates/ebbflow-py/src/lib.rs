@@ -6,11 +6,14 @@ mod fill;
 mod host_block;
 mod objects;
 mod pinned;
+#[path = "../../ebbflow/src/backend/process.rs"]
+mod process;
 mod runtime;
 mod sharing;
 mod sleep;
 mod synced;
 mod torch;
+mod unforked;
 mod watching;
 
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
@@ -83,12 +86,12 @@ fn configure(py: Python<'_>, mode: Option<&str>) -> PyResult<()> {
 
 #[pyfunction]
 fn open_devices() -> Vec<u32> {
-    runtime::open_gpus().map(|(ordinal, _)| ordinal).collect()
+    runtime::open_gpus().map(|gpu| gpu.ordinal).collect()
 }
 
 #[pyfunction]
 fn stats(py: Python<'_>, device: u32) -> PyResult<Option<Bound<'_, PyDict>>> {
-    let Some(gpu) = runtime::chosen_gpus(Some(device)).next() else { return Ok(None) };
+    let Some(gpu) = Gpu::if_open(device) else { return Ok(None) };
     let (stats, all, libraries) = (gpu.lifetime_stats(), PyDict::new(py), PyDict::new(py));
     for (library, name) in Library::ALL {
         let (usage, figures) = (&gpu.usage[library as usize], PyDict::new(py));
@@ -124,8 +127,7 @@ fn trim(py: Python<'_>, device: Option<u32>) -> PyResult<u64> {
 
 #[pyfunction]
 fn compact(py: Python<'_>, budget: Option<u64>, device: u32) -> PyResult<(u64, u64, u64)> {
-    let done =
-        without_gil(py, || runtime::chosen_gpus(Some(device)).map(|gpu| gpu.pool.compact(budget)).next().transpose())?;
+    let done = without_gil(py, || Gpu::if_open(device).map(|gpu| gpu.pool.compact(budget)).transpose())?;
     Ok(done.map_or((0, 0, 0), |done| (done.moved_blocks, done.moved_bytes, done.freed_bytes)))
 }
 

@@ -1,5 +1,6 @@
 //! The process's pools, one for each GPU, which all libraries share.
 
+use crate::unforked::Unforked;
 use ebbflow::sim::{Sim, SimConfig};
 use ebbflow::{Amount, Block, Config, Device, Error, Mode, Pool, Result, Stats, Stream};
 use std::collections::BTreeMap;
@@ -38,8 +39,6 @@ pub struct Usage {
 pub struct Gpu {
     pub pool: Pool,
     pub ordinal: u32,
-    /// The process that opened it.
-    process: u32,
     /// The limit in `EBBFLOW_CONF`.
     configured_limit: Option<Amount>,
     pub usage: [Usage; 3],
@@ -53,12 +52,12 @@ struct Settings {
     mode: Option<Mode>,
     /// By source and device. One for a device comes before one for all, and `None` lifts the cap.
     caps: BTreeMap<(Source, Option<u32>), Option<Amount>>,
-    /// The number and size of simulated devices.
-    simulated: Option<(u32, u64)>,
 }
 
-static SETTINGS: Mutex<Settings> = Mutex::new(Settings { mode: None, caps: BTreeMap::new(), simulated: None });
-static GPUS: [OnceLock<Gpu>; MOST_DEVICES] = [const { OnceLock::new() }; MOST_DEVICES];
+static SETTINGS: Mutex<Settings> = Mutex::new(Settings { mode: None, caps: BTreeMap::new() });
+static GPUS: [Unforked<Gpu>; MOST_DEVICES] = [const { Unforked::new() }; MOST_DEVICES];
+/// The number and size of simulated devices.
+static SIMULATED: OnceLock<(u32, u64)> = OnceLock::new();
 
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -78,13 +77,13 @@ impl Settings {
 }
 
 /// The pools that this process has opened. Those inherited through a fork do not count.
-pub fn open_gpus() -> impl Iterator<Item = (u32, &'static Gpu)> {
-    GPUS.iter().filter_map(OnceLock::get).filter(|gpu| gpu.process == std::process::id()).map(|gpu| (gpu.ordinal, gpu))
+pub fn open_gpus() -> impl Iterator<Item = &'static Gpu> {
+    GPUS.iter().filter_map(Unforked::own)
 }
 
 /// The open pool of `device`, or with `None` all that are open.
 pub fn chosen_gpus(device: Option<u32>) -> impl Iterator<Item = &'static Gpu> {
-    open_gpus().filter(move |(ordinal, _)| device.is_none_or(|device| device == *ordinal)).map(|(_, gpu)| gpu)
+    open_gpus().filter(move |gpu| device.is_none_or(|device| device == gpu.ordinal))
 }
 
 /// Sets the mode of pools yet to open, and checks the environment.
@@ -92,7 +91,7 @@ pub fn configure(mode: Option<&str>) -> Result<()> {
     Config::from_env()?;
     let Some(mode) = mode else { return Ok(()) };
     let mode = format!("mode={}", mode.replace(',', ";")).parse::<Config>()?.mode;
-    if let Some((_, gpu)) = open_gpus().find(|(_, gpu)| mode.is_some_and(|mode| mode != gpu.pool.mode())) {
+    if let Some(gpu) = open_gpus().find(|gpu| mode.is_some_and(|mode| mode != gpu.pool.mode())) {
         let open = gpu.pool.mode();
         return Err(Error::Unsupported(format!(
             "changing the mode of a pool in use ({open}); set it before first use"
@@ -103,13 +102,12 @@ pub fn configure(mode: Option<&str>) -> Result<()> {
 }
 
 pub fn simulate(devices: u32, memory: u64) {
-    lock(&SETTINGS).simulated = Some((devices, memory));
+    SIMULATED.get_or_init(|| (devices, memory));
 }
 
 /// Whether there is a GPU, real or simulated. Loads the driver, which can block.
 pub fn has_gpu() -> bool {
-    let simulated = lock(&SETTINGS).simulated;
-    simulated.map_or_else(|| Device::cuda_count().unwrap_or(0), |(count, _)| count) > 0
+    SIMULATED.get().map_or_else(|| Device::cuda_count().unwrap_or(0), |&(count, _)| count) > 0
 }
 
 /// Sets one source's cap. Blocks the host if memory has to go back.
@@ -119,7 +117,7 @@ pub fn set_cap(source: Source, cap: Option<Amount>, device: Option<u32>) -> Resu
     settings.caps.retain(|(other, _), _| device.is_some() || *other != source);
     settings.caps.insert((source, device), cap);
     drop(settings);
-    open_gpus().try_for_each(|(_, gpu)| gpu.apply_caps())
+    open_gpus().try_for_each(Gpu::apply_caps)
 }
 
 impl Gpu {
@@ -127,7 +125,12 @@ impl Gpu {
     #[inline]
     pub fn get(ordinal: u32) -> Result<&'static Self> {
         let slot = GPUS.get(ordinal as usize).ok_or_else(|| Error::Unavailable(format!("no device cuda:{ordinal}")))?;
-        slot.get().map_or_else(|| Self::open(ordinal, slot), Ok)
+        slot.get()?.map_or_else(|| Self::open(ordinal, slot), Ok)
+    }
+
+    /// The pool of GPU `ordinal`, if this process has opened it.
+    pub fn if_open(ordinal: u32) -> Option<&'static Self> {
+        GPUS.get(ordinal as usize)?.own()
     }
 
     /// Like [`Gpu::get`], for a call that allocates or that freezes an arena: the thread's tag applies.
@@ -138,12 +141,12 @@ impl Gpu {
     }
 
     #[cold]
-    fn open(ordinal: u32, slot: &'static OnceLock<Self>) -> Result<&'static Self> {
+    fn open(ordinal: u32, slot: &'static Unforked<Self>) -> Result<&'static Self> {
         let settings = lock(&SETTINGS);
-        if let Some(gpu) = slot.get() {
+        if let Some(gpu) = slot.get()? {
             return Ok(gpu);
         }
-        let device = match settings.simulated {
+        let device = match SIMULATED.get().copied() {
             None => Device::cuda(ordinal)?,
             Some((count, _)) if ordinal >= count => return Err(Error::Unavailable(format!("no device sim:{ordinal}"))),
             Some((_, memory)) => {
@@ -157,10 +160,9 @@ impl Gpu {
         config.mode = settings.mode.or(config.mode);
         config.limit = settings.limit(ordinal, device.info().total_memory, configured_limit);
         let pool = Pool::with_config(&device, &config)?;
-        Ok(slot.get_or_init(|| Self {
+        Ok(slot.set(Self {
             pool,
             ordinal,
-            process: std::process::id(),
             configured_limit,
             usage: Default::default(),
             earlier_peaks: Default::default(),

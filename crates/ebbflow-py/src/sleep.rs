@@ -134,7 +134,7 @@ pub fn wake(py: Python<'_>, names: Vec<String>, device: Option<u32>) -> PyResult
 
 #[pyfunction]
 pub fn tags(device: u32) -> Vec<(String, bool, bool, u64, u64, u64)> {
-    let tags = runtime::chosen_gpus(Some(device)).flat_map(|gpu| gpu.pool.tags());
+    let tags = Gpu::if_open(device).into_iter().flat_map(|gpu| gpu.pool.tags());
     tags.map(|t| (t.name, t.contents == Contents::Keep, t.is_asleep, t.held_bytes, t.asleep_bytes, t.saved_bytes))
         .collect()
 }

@@ -2,30 +2,30 @@
 
 use crate::detached::Detached;
 use crate::runtime::{self, Gpu, lock};
+use crate::unforked::Unforked;
 use crate::{dlpack, pinned, without_gil};
 use ebbflow::{Access, Config, DeviceGuard, Error, HostGuard, HostPool, KeepAlive, Result, Stream};
 use pyo3::prelude::*;
-use std::sync::{Mutex, OnceLock};
+use std::sync::Mutex;
 
 /// CUDA's handle for a different stream on each thread.
 const PER_THREAD: usize = 2;
 
-static PLAIN: OnceLock<HostPool> = OnceLock::new();
+static PLAIN: Unforked<HostPool> = Unforked::new();
 
-/// The pool that host sides come from where there is no GPU, if it has been used.
+/// The pool that host sides come from where there is no GPU, if this process has used it.
 pub fn plain_pool() -> Option<&'static HostPool> {
-    PLAIN.get()
+    PLAIN.own()
 }
 
-fn host_pool() -> Result<&'static HostPool> {
-    if let Some(pool) = plain_pool() {
-        return Ok(pool);
+fn host_pool() -> Result<HostPool> {
+    match PLAIN.get() {
+        Ok(Some(pool)) => Ok(pool.clone()),
+        Ok(None) if runtime::has_gpu() => pinned::pool().cloned(),
+        Ok(None) => Ok(PLAIN.set(HostPool::plain(&Config::default())?).clone()),
+        // In a forked child, each array has a pool of its own.
+        Err(_) => HostPool::plain(&Config::default()),
     }
-    if runtime::has_gpu() {
-        return pinned::pool();
-    }
-    let pool = HostPool::plain(&Config::default())?;
-    Ok(PLAIN.get_or_init(|| pool))
 }
 
 /// Bytes with a copy on the host and on any number of GPUs.
@@ -36,7 +36,7 @@ pub struct Synced(Detached<ebbflow::Synced<u8>>);
 impl Synced {
     #[new]
     fn new(py: Python<'_>, size: usize) -> PyResult<Self> {
-        without_gil(py, || ebbflow::Synced::new(host_pool()?, size)).map(|bytes| Self(Detached::new(bytes)))
+        without_gil(py, || ebbflow::Synced::new(&host_pool()?, size)).map(|bytes| Self(Detached::new(bytes)))
     }
 
     fn guard(

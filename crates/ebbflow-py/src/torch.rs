@@ -50,7 +50,6 @@ pub struct Request {
 #[repr(C)]
 #[derive(Default)]
 pub struct Figures {
-    live: u64,
     held: u64,
     peak_held: u64,
     /// The limit, or else the device's memory.
@@ -127,13 +126,14 @@ extern "C" fn mark(lease: &mut Lease, device: u32, stream: usize, lasting: bool)
     })
 }
 
+/// Opens no pool: an open one is fenced by other calls, which makes a context on its GPU.
 extern "C" fn figures(device: u32, figures: &mut Figures) -> c_int {
+    *figures = Figures::default();
     guarded(|| {
-        let pool = &Gpu::get(device)?.pool;
+        let Some(Gpu { pool, .. }) = Gpu::if_open(device) else { return Ok(()) };
         let stats = pool.stats();
         let capacity = stats.limit.unwrap_or(pool.device().info().total_memory);
-        *figures =
-            Figures { live: stats.live_bytes, held: stats.held_bytes, peak_held: stats.peak_held_bytes, capacity };
+        *figures = Figures { held: stats.held_bytes, peak_held: stats.peak_held_bytes, capacity };
         Ok(())
     })
 }
@@ -143,11 +143,14 @@ extern "C" fn available(device: u32, bytes: &mut u64) -> c_int {
 }
 
 extern "C" fn reset_peaks(device: u32) -> c_int {
-    guarded(|| Gpu::get(device).map(Gpu::reset_peaks))
+    guarded(|| {
+        Gpu::if_open(device).into_iter().for_each(Gpu::reset_peaks);
+        Ok(())
+    })
 }
 
 extern "C" fn trim() -> c_int {
-    guarded(|| runtime::open_gpus().try_for_each(|(_, gpu)| gpu.pool.trim().map(drop)))
+    guarded(|| runtime::open_gpus().try_for_each(|gpu| gpu.pool.trim().map(drop)))
 }
 
 extern "C" fn set_fraction(device: u32, fraction: f64) -> c_int {

@@ -29,7 +29,7 @@ struct Request {
 };
 
 struct Figures {
-  std::uint64_t live, held, peak_held, capacity;
+  std::uint64_t held, peak_held, capacity;
 };
 
 struct Table {
