@@ -51,5 +51,5 @@ def stats(device: int = 0) -> Stats:
     if found is None:
         return Stats()
     shares = {name: LibraryStats(**share) for name, share in found["libraries"].items()}
-    fields: dict[str, Any] = {**found, "libraries": _unused() | shares}
+    fields: dict[str, Any] = {**found, "libraries": shares}
     return Stats(**fields)

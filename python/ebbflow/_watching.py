@@ -65,5 +65,8 @@ def check(device: int = 0) -> list[Finding]:
 
 
 def leaks(device: int = 0) -> list[Finding]:
-    """Under EBBFLOW_CONF=debug=true, the blocks that are live now. Raises Error without debug mode."""
+    """Under EBBFLOW_CONF=debug=true, the blocks that are live now.
+
+    Starts CUDA, but does not wait for the GPU. Raises Error without debug mode.
+    """
     return [Finding(*fields) for fields in _native.findings(device, True)]

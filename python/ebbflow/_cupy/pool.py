@@ -62,8 +62,7 @@ class MemoryPool:
     def used_bytes(self) -> int:
         """The bytes in CuPy's live blocks. Does not block."""
         stats = _native.stats(runtime.getDevice())
-        share = stats["libraries"].get("cupy") if stats else None
-        return share["live_bytes"] if share else 0
+        return stats["libraries"]["cupy"]["live_bytes"] if stats else 0
 
     def free_bytes(self) -> int:
         """The bytes that the pool holds and no library uses. Does not block."""
