@@ -71,7 +71,8 @@ impl<T: Pod> Buffer<T> {
         &self.stream
     }
 
-    /// Hands the buffer to `stream`, which first waits for the work queued on the present one. Does not block.
+    /// Hands the buffer to `stream`, which first waits for the work queued on the present one. Fails if
+    /// either is capturing. Does not block.
     pub fn move_to(&mut self, stream: &Stream) -> Result<()> {
         self.block.mark_used_on(stream)?;
         stream.wait_for(&self.stream.fence()?)?;
@@ -126,7 +127,7 @@ impl<T: Pod> Buffer<T> {
     }
 
     /// Queues a copy of `source`, which has the same length. If that belongs to another stream, each of the two
-    /// streams waits for the other. Does not block.
+    /// streams waits for the other, and neither may be capturing. Does not block.
     pub fn copy_from(&mut self, source: &Self) -> Result<()> {
         self.check_len(source.len)?;
         self.stream.device().check_same(source.stream.device())?;

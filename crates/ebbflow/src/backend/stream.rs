@@ -139,9 +139,11 @@ impl Stream {
         Ok(fence)
     }
 
-    /// Makes work queued from now on wait for `fence`. Does not block the host.
+    /// Makes work queued from now on wait for `fence`. Fails if the stream is capturing, since a graph cannot wait
+    /// for work outside it. Does not block the host.
     pub fn wait_for(&self, fence: &Fence) -> Result<()> {
         self.device().check_same(fence.device())?;
+        self.refuse_capture("making a capturing stream wait for a fence")?;
         fence.hold_back(self.raw())
     }
 

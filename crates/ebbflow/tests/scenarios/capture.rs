@@ -128,3 +128,17 @@ fn calls_that_a_capture_cannot_hold_are_refused() {
         sim.end_capture(&stream);
     });
 }
+
+#[test]
+fn a_capturing_stream_refuses_to_wait_for_work_outside_its_graph() {
+    on_sim(|sim| {
+        let (pool, [stream, other]) = (pool(sim.device(), ""), streams(sim.device()));
+        let [inside, mut outside] = [&stream, &other].map(|on| Buffer::from_slice(&pool, &[7u8], on).unwrap());
+        sim.begin_capture(&stream);
+        for result in [stream.wait_for(&other.fence().unwrap()), outside.move_to(&stream), outside.copy_from(&inside)] {
+            assert!(matches!(result, Err(Error::Capturing(_))), "{result:?}");
+        }
+        sim.end_capture(&stream);
+        assert_eq!(outside.to_vec().unwrap(), [7]);
+    });
+}
