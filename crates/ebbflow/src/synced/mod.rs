@@ -123,7 +123,7 @@ impl<T: Pod> Synced<T> {
             leases: slab::Slab::new(),
             moved: SyncedStats::default(),
             forecast: Default::default(),
-            spilled_uses: Default::default(),
+            retired_uses: Default::default(),
             spare: None,
             allocating: 0,
         };
@@ -201,8 +201,8 @@ impl<T: Pod> Synced<T> {
     pub fn synchronize(&mut self) -> Result<()> {
         let this = self.exclusive();
         waiting(|| {
-            let State { sides, spilled_uses, .. } = &mut *this.lock();
-            let mut all = sides.iter_mut().map(|side| &mut side.uses).chain([spilled_uses]);
+            let State { sides, retired_uses, .. } = &mut *this.lock();
+            let mut all = sides.iter_mut().map(|side| &mut side.uses).chain([retired_uses]);
             all.try_for_each(|uses| uses.order(&uses::EVERYTHING, true, None))
         })
     }

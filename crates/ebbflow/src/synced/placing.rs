@@ -54,7 +54,10 @@ impl State {
         if self.anchored && self.sides.iter().any(is_loose) {
             return Err(Error::Anchored);
         }
-        self.sides.retain(|side| !is_loose(side) || side.fresh.hull().is_some());
+        while let Some(index) = self.sides.iter().position(|side| is_loose(side) && side.fresh.hull().is_none()) {
+            let side = self.sides.remove(index);
+            self.retire(side);
+        }
         self.shrink_at(Place::Host)?;
         let loose = self.sides.iter().find(|side| is_loose(side));
         Ok(loose.and_then(|side| side.memory.pool().cloned().zip(side.stream.clone())))
@@ -92,6 +95,7 @@ impl State {
                 // It may be the same memory again, and its owner still needs a way to wait for it.
                 side.uses = std::mem::take(&mut old.uses);
             }
+            self.retire(old);
         }
         if let Some(stream) = stream {
             side.uses.add(0..capacity, true, Point::now(stream));
@@ -100,6 +104,14 @@ impl State {
         self.sides.iter_mut().for_each(|other| other.fresh = Ranges::default());
         self.sides.push(side);
         Ok(())
+    }
+
+    /// Frees a side that has been taken out, and remembers its work. The host's is all transfers, which the devices'
+    /// sides have on record too.
+    pub fn retire(&mut self, mut side: Side) {
+        if side.device().is_some() {
+            self.retired_uses.absorb(std::mem::take(&mut side.uses));
+        }
     }
 
     fn check_unguarded(&self) -> Result<()> {
@@ -149,7 +161,8 @@ impl State {
         }
         result.map(|()| {
             self.note_made(&mut new, place);
-            self.sides[index] = new;
+            let old = std::mem::replace(&mut self.sides[index], new);
+            self.retire(old);
         })
     }
 }

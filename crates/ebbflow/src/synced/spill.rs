@@ -97,8 +97,8 @@ impl Residents {
             each.side().memory.with_block(|block| block.hand_over(asker));
         }
         each.state.moved.spills += 1;
-        let mut side = each.state.sides.remove(each.side);
-        each.state.spilled_uses.absorb(std::mem::take(&mut side.uses));
+        let side = each.state.sides.remove(each.side);
+        each.state.retire(side);
         Ok(())
     }
 }

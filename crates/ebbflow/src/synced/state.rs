@@ -40,8 +40,8 @@ pub(super) struct State {
     pub leases: Slab<Lease>,
     pub moved: SyncedStats,
     pub forecast: Forecast,
-    /// The work on sides that have been spilled, which only a wait for the whole buffer cares about.
-    pub spilled_uses: Uses,
+    /// The work on devices' sides that are gone, which only a wait for the whole buffer cares about.
+    pub retired_uses: Uses,
     /// Device memory that the holder of the lock allocated before taking it.
     pub spare: Option<Memory>,
     /// Threads that are allocating such memory.

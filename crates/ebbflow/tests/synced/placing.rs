@@ -2,7 +2,7 @@
 
 use crate::rig::{KIB, MIB, all, on_sim};
 use ebbflow::{Access, Amount, Buffer, Error, Synced, Verdict};
-use std::sync::Mutex;
+use std::sync::{Mutex, mpsc};
 
 #[test]
 fn a_shrunk_buffer_moves_only_what_is_left_and_can_give_the_rest_back() {
@@ -34,6 +34,30 @@ fn growing_keeps_values_and_adds_zeros() {
         rig.expect(&data.read_on(2.., &rig.pool, &rig.b).unwrap(), 0);
         assert_eq!(data.read(..).unwrap()[..], [1, 2, 0, 0, 0]);
     });
+}
+
+#[test]
+fn synchronizing_waits_for_work_on_a_side_that_has_been_replaced() {
+    for way in ["growing", "shrinking", "emptying", "adopting"] {
+        on_sim(move |rig| {
+            let outside = Buffer::<u8>::zeroed(&rig.pool, KIB, &rig.a).unwrap();
+            let (mut data, (done, is_done)) = (rig.filled(KIB, 1), mpsc::channel());
+            drop(data.write_on(.., &rig.pool, &rig.a).unwrap());
+            let guard = data.read_on(.., &rig.pool, &rig.b).unwrap();
+            rig.b.run_on_host(move || done.send(()).unwrap()).unwrap();
+            drop(guard);
+            match way {
+                "growing" => data.resize(MIB).and_then(|()| data.prefetch_to_device(.., &rig.pool, &rig.a)),
+                "shrinking" => data.resize(1).and_then(|()| data.shrink_to_fit()),
+                "emptying" => data.resize(0).and_then(|()| data.shrink_to_fit()),
+                // SAFETY: it outlives the buffer and its work, and is left alone until then.
+                _ => unsafe { data.adopt_device(outside.address(), KIB, &rig.a) },
+            }
+            .unwrap();
+            data.synchronize().unwrap();
+            assert!(is_done.try_recv().is_ok(), "after {way}");
+        });
+    }
 }
 
 #[test]
