@@ -64,7 +64,11 @@ impl Mapping {
 /// Runs `job` on this thread and on as many more as there are cores and can be started, up to `most` in all.
 /// Each gets a different number below `most`.
 pub(super) fn in_parallel(most: usize, job: impl Fn(usize) + Sync) {
-    let threads = if most > 1 { std::thread::available_parallelism().map_or(1, usize::from).min(most) } else { 1 };
+    thread_local! {
+        /// Asking reads several files. New threads get their starter's cores, so each thread has its own answer.
+        static CORES: usize = std::thread::available_parallelism().map_or(1, usize::from);
+    }
+    let threads = if most > 1 { CORES.try_with(|&cores| cores.min(most)).unwrap_or(1) } else { 1 };
     std::thread::scope(|scope| {
         let job = &job;
         for number in 1..threads {
