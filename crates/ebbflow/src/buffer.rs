@@ -1,12 +1,11 @@
 //! Typed, owned device memory.
 #![allow(unsafe_code)]
 
-use crate::backend::Work;
 use crate::{Block, Error, HostBuffer, Pool, Result, Stream};
 use bytemuck::Pod;
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Bound, Range, RangeBounds};
 
 /// An array of `T` on a device, at a fixed address.
 ///
@@ -82,9 +81,8 @@ impl<T: Pod> Buffer<T> {
 
     /// Queues setting every byte to `byte`. Does not block.
     pub fn fill_bytes(&mut self, byte: u8) -> Result<()> {
-        let fill = Work::Fill { address: self.address(), len: self.block.len(), byte };
         // SAFETY: the block is ours, and both its other uses and its free are ordered on this stream.
-        self.on_stream(|backend, stream| unsafe { backend.enqueue(fill, stream) })
+        unsafe { self.stream.fill(self.address(), self.block.len(), byte) }
     }
 
     /// Queues setting every value to `value`, which has 1, 2, 4 or 8 bytes. Blocks only as [`Stream::fill`] does.
@@ -94,25 +92,10 @@ impl<T: Pod> Buffer<T> {
 
     /// Like [`Buffer::fill`], for the values in `range`. A range that is not within the buffer is refused.
     pub fn fill_range(&mut self, range: impl RangeBounds<usize>, value: T) -> Result<()> {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start as u128,
-            Bound::Excluded(&start) => start as u128 + 1,
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&end) => end as u128 + 1,
-            Bound::Excluded(&end) => end as u128,
-            Bound::Unbounded => self.len as u128,
-        };
-        if start > end || end > self.len as u128 {
-            return Err(Error::InvalidArgument(format!(
-                "{start}..{end} is not within a buffer of {} values",
-                self.len
-            )));
-        }
-        let address = self.address() + start as u64 * size_of::<T>() as u64;
+        let range = resolve(range, self.len)?;
+        let address = self.address() + range.start as u64 * size_of::<T>() as u64;
         // SAFETY: within the block, which is ours, and both its other uses and its free are ordered on this stream.
-        unsafe { self.stream.fill(address, (end - start) as u64, value) }
+        unsafe { self.stream.fill(address, range.len() as u64, value) }
     }
 
     /// Queues setting every byte of each buffer to `byte`, with one [`Stream::fill_many`] for each of their streams.
@@ -131,14 +114,13 @@ impl<T: Pod> Buffer<T> {
     pub fn copy_from(&mut self, source: &Self) -> Result<()> {
         self.check_len(source.len)?;
         self.stream.device().check_same(source.stream.device())?;
-        let copy = Work::Copy { to: self.address(), from: source.address(), len: self.block.len() };
         let apart = self.stream.raw() != source.stream.raw();
         if apart {
             self.block.mark_used_on(&source.stream)?;
             source.stream.wait_for(&self.stream.fence()?)?;
         }
         // SAFETY: the source's stream is ordered after our earlier work, and our free after that stream.
-        source.on_stream(|backend, stream| unsafe { backend.enqueue(copy, stream) })?;
+        unsafe { source.stream.copy(self.address(), source.address(), self.block.len()) }?;
         if apart && let Err(error) = source.stream.fence().and_then(|copied| self.stream.wait_for(&copied)) {
             // Staying on the source's stream keeps later work in order.
             self.stream = source.stream.clone();
@@ -200,20 +182,30 @@ impl<T: Pod> Buffer<T> {
         Ok(values)
     }
 
-    fn on_stream(&self, call: impl FnOnce(&dyn crate::backend::Backend, usize) -> Result<()>) -> Result<()> {
-        if self.block.is_empty() {
-            Ok(())
-        } else {
-            self.stream.device().call(|backend| call(backend, self.stream.raw()))
-        }
-    }
-
     fn check_len(&self, len: usize) -> Result<()> {
         if len == self.len {
             return Ok(());
         }
         Err(Error::InvalidArgument(format!("cannot copy between {len} values and a buffer of {}", self.len)))
     }
+}
+
+/// `range` with both its ends, if it is within `len` values.
+pub(crate) fn resolve(range: impl RangeBounds<usize>, len: usize) -> Result<Range<usize>> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start as u128,
+        Bound::Excluded(&before) => before as u128 + 1,
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&last) => last as u128 + 1,
+        Bound::Excluded(&end) => end as u128,
+        Bound::Unbounded => len as u128,
+    };
+    if start > end || end > len as u128 {
+        return Err(Error::InvalidArgument(format!("{start}..{end} is not a range of {len} values")));
+    }
+    Ok(start as usize..end as usize)
 }
 
 fn bytes_of<T: Pod>(values: &[T]) -> &[u8] {

@@ -2,7 +2,8 @@
 
 use super::errors;
 use super::order::Loan;
-use crate::{DeviceGuard, Error, Result, Stream};
+use crate::buffer::resolve;
+use crate::{DeviceGuard, Result, Stream};
 use bytemuck::Pod;
 use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, DeviceSlice, LaunchArgs, PushKernelArg, SyncOnDrop};
@@ -65,9 +66,7 @@ impl<'a, T: Pod> Slice<'a, T> {
 
     /// Only the values in `range`, which must be within the slice. Does not block.
     pub fn narrow(mut self, range: Range<usize>) -> Result<Self> {
-        if range.start > range.end || range.end > self.len {
-            return Err(Error::InvalidArgument(format!("{range:?} is not within a slice of {} values", self.len)));
-        }
+        let range = resolve(range, self.len)?;
         self.address += (range.start * size_of::<T>()) as u64;
         self.len = range.len();
         Ok(self)

@@ -20,6 +20,7 @@ pub use guards::{DeviceGuard, HostGuard, HostRead, HostWrite};
 pub use memory::KeepAlive;
 
 use crate::backend::lock;
+use crate::buffer::resolve;
 use crate::sync::{Arc, Mutex, MutexGuard, Weak};
 use crate::{Device, Error, HostPool, Result, Stream};
 use bytemuck::Pod;
@@ -28,7 +29,7 @@ use side::Place;
 use state::State;
 use std::fmt;
 use std::marker::PhantomData;
-use std::ops::{Bound, RangeBounds};
+use std::ops::RangeBounds;
 
 type Shared = Arc<Mutex<State>>;
 
@@ -248,20 +249,8 @@ impl<T: Pod> Synced<T> {
 
     /// The bytes of `range`, and how many values they are.
     fn locate(&self, range: impl RangeBounds<usize>) -> Result<(Span, usize)> {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start as u128,
-            Bound::Excluded(&before) => before as u128 + 1,
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&last) => last as u128 + 1,
-            Bound::Excluded(&end) => end as u128,
-            Bound::Unbounded => self.len as u128,
-        };
-        if start > end || end > self.len as u128 {
-            return Err(Error::InvalidArgument(format!("{start}..{end} is not a range of {} values", self.len)));
-        }
-        Ok((start as usize * size_of::<T>()..end as usize * size_of::<T>(), (end - start) as usize))
+        let range = resolve(range, self.len)?;
+        Ok((range.start * size_of::<T>()..range.end * size_of::<T>(), range.len()))
     }
 }
 
