@@ -106,7 +106,7 @@ impl HostPool {
         self.alloc_aligned(bytes, 1)
     }
 
-    fn alloc_aligned(&self, bytes: u64, alignment: u64) -> Result<HostBlock> {
+    pub(crate) fn alloc_aligned(&self, bytes: u64, alignment: u64) -> Result<HostBlock> {
         match (self.shared.alloc(bytes, alignment), &self.fallback) {
             (Ok(block), _) => Ok(HostBlock::new(block, self.shared.clone())),
             (Err(Error::OutOfMemory(_) | Error::Driver(_) | Error::Unsupported(_)), Some(fallback)) => {

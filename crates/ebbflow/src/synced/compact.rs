@@ -3,7 +3,6 @@
 
 use super::ranges::Ranges;
 use super::residents::{Residents, Unguarded};
-use super::side::Side;
 use super::uses::{EVERYTHING, Frontier, Point};
 use crate::pool::{Cargo, Haul, Move};
 use crate::{Block, Error, HostPool, Pool, Result, Stream};
@@ -69,12 +68,6 @@ fn compact(pool: &Pool, residents: &Residents, budget: Option<u64>) -> Result<Co
     }
     done.freed_bytes = (emptied + pool.release_spare()?).saturating_sub(grown);
     Ok(done)
-}
-
-impl Unguarded<'_> {
-    pub fn side(&mut self) -> &mut Side {
-        &mut self.state.sides[self.side]
-    }
 }
 
 impl Residents {

@@ -8,9 +8,6 @@ use crate::{Block, Fence, HostBlock, HostPool, Pool, Result, Stream};
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-/// Host blocks are aligned to at least this.
-const HOST_ALIGNMENT: usize = 512;
-
 enum Owner {
     Host(Mutex<HostBlock>),
     Device(Mutex<Block>, Pool),
@@ -34,9 +31,8 @@ impl Memory {
         (capacity, alignment): (usize, usize),
         buffer: &Weak<Mutex<State>>,
     ) -> Result<Self> {
-        let padding = if alignment > HOST_ALIGNMENT { alignment - 1 } else { 0 };
-        let block = pool.alloc((capacity + padding) as u64)?;
-        let address = block.as_ptr().expose_provenance().next_multiple_of(alignment) as u64;
+        let block = pool.alloc_aligned(capacity as u64, alignment as u64)?;
+        let address = block.as_ptr().expose_provenance() as u64;
         let enrolment = Some(Residents::of(block.source(), true)?.enrol(buffer));
         Ok(Self { owner: Owner::Host(Mutex::new(block)), enrolment, ..Self::adopted(address, capacity) })
     }

@@ -54,7 +54,7 @@ impl State {
         if self.anchored && self.sides.iter().any(is_loose) {
             return Err(Error::Anchored);
         }
-        while let Some(index) = self.sides.iter().position(|side| is_loose(side) && side.fresh.hull().is_none()) {
+        while let Some(index) = self.sides.iter().position(|side| is_loose(side) && side.fresh.is_empty()) {
             let side = self.sides.remove(index);
             self.retire(side);
         }

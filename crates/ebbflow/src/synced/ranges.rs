@@ -25,6 +25,10 @@ impl Ranges {
         &self.0
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// The least span that covers them all, if there are any.
     pub fn hull(&self) -> Option<Span> {
         Some(self.0.first()?.start..self.0.last()?.end)

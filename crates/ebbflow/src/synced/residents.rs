@@ -1,6 +1,7 @@
 //! The synced buffers that have a side in one pool, which is whom the pool asks for room.
 
 use super::Shared;
+use super::side::Side;
 use super::state::State;
 use crate::backend::lock;
 use crate::pool::{Reclaimer, Shortage};
@@ -46,6 +47,12 @@ impl Drop for Enrolment {
 pub(super) struct Unguarded<'a> {
     pub state: MutexGuard<'a, State>,
     pub side: usize,
+}
+
+impl Unguarded<'_> {
+    pub fn side(&mut self) -> &mut Side {
+        &mut self.state.sides[self.side]
+    }
 }
 
 impl Residents {

@@ -2,8 +2,6 @@
 
 use super::forecast::{self, Hint};
 use super::residents::{Residents, Unguarded};
-use super::side::Place;
-use super::state::State;
 use super::uses::Frontier;
 use super::{Synced, waiting};
 use crate::pool::Shortage;
@@ -38,22 +36,6 @@ impl<T: Pod> Synced<T> {
             }
             Ok(())
         })
-    }
-}
-
-impl State {
-    /// Queues on `stream` the copies that give the host all that is current on a device's side. No guard is open.
-    pub fn write_back(&mut self, side: usize, stream: &Stream) -> Result<()> {
-        let mut dirty = self.sides[side].fresh.clone();
-        if let Some(host) = self.find(None) {
-            dirty = dirty.without(&self.sides[host].fresh);
-        }
-        if dirty.hull().is_none() {
-            return Ok(());
-        }
-        let host = self.side_at(Place::Host)?;
-        self.sides[side].memory.mark_used_on(stream)?;
-        self.transfer(host, side, &dirty, stream)
     }
 }
 

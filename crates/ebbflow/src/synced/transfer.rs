@@ -4,7 +4,7 @@
 use super::ranges::{Ranges, Span};
 use super::side::{Place, check_runs};
 use super::state::State;
-use super::uses::Point;
+use super::uses::{EVERYTHING, Point};
 use crate::{Result, Stream};
 
 impl State {
@@ -15,22 +15,32 @@ impl State {
         // Devices exchange data through the host.
         for source in 0..self.sides.len() {
             let Some(own) = self.sides[source].stream.clone() else { continue };
-            let mut spans = stale.within(&self.sides[source].fresh);
-            if let Some(host) = self.find(None) {
-                spans = spans.without(&self.sides[host].fresh);
-            }
-            if spans.hull().is_some() {
-                let stream = via.filter(|via| via.device() == own.device()).unwrap_or(&own);
-                check_runs(stream)?;
-                let host = self.side_at(Place::Host)?;
-                self.sides[source].memory.mark_used_on(stream)?;
-                self.transfer(host, source, &spans, stream)?;
-            }
+            self.download(source, &stale, via.filter(|via| via.device() == own.device()).unwrap_or(&own))?;
         }
         if let (Some(stream), Some(host)) = (stream, self.find(None)) {
             self.transfer(index, host, &stale.within(&self.sides[host].fresh), stream)?;
         }
         self.zero(index, &stale.without(&self.sides[index].fresh), stream, true)
+    }
+
+    /// Queues on `stream` the copies that give the host all that is current on a device's side. No guard is open.
+    pub fn write_back(&mut self, source: usize, stream: &Stream) -> Result<()> {
+        self.download(source, &Ranges::of(EVERYTHING), stream)
+    }
+
+    /// Queues on `stream` the copies of what a device's side has of `wanted`, and the host lacks.
+    fn download(&mut self, source: usize, wanted: &Ranges, stream: &Stream) -> Result<()> {
+        let mut spans = wanted.within(&self.sides[source].fresh);
+        if let Some(host) = self.find(None) {
+            spans = spans.without(&self.sides[host].fresh);
+        }
+        if spans.is_empty() {
+            return Ok(());
+        }
+        check_runs(stream)?;
+        let host = self.side_at(Place::Host)?;
+        self.sides[source].memory.mark_used_on(stream)?;
+        self.transfer(host, source, &spans, stream)
     }
 
     /// Zeroes stale spans of a side: on `stream` for a device, else at once.
@@ -57,7 +67,7 @@ impl State {
     }
 
     /// Queues copies between the host and a device, of spans that are fresh on `from` and stale on `to`.
-    pub fn transfer(&mut self, to: usize, from: usize, spans: &Ranges, stream: &Stream) -> Result<()> {
+    fn transfer(&mut self, to: usize, from: usize, spans: &Ranges, stream: &Stream) -> Result<()> {
         let Some(hull) = spans.hull() else { return Ok(()) };
         self.sides[from].uses.order(&hull, false, Some(stream))?;
         self.sides[to].uses.order(&hull, true, Some(stream))?;
