@@ -14,7 +14,7 @@ pub struct Options {
     /// RMM logs or PyTorch memory snapshots, plain or gzipped
     #[arg(required = true, value_name = "TRACE")]
     traces: Vec<PathBuf>,
-    /// auto, cuda[:N], opencl[:N], host or sim; auto takes a GPU if there is one, else host
+    /// auto, cuda[:N], opencl[:N], host or sim; auto takes a CUDA GPU if there is one, else host
     #[arg(long, default_value = "auto")]
     device: Choice,
     /// Which of a snapshot's GPUs [default: one that ran out of memory, else the busiest]

@@ -158,7 +158,7 @@ impl Device {
         Self::new(Arc::new(host::Host::pinned_by(device)))
     }
 
-    /// The first GPU if there is one, else the host. The first call loads the driver, which can block.
+    /// The first CUDA GPU if there is one, else the host. The first call loads the driver, which can block.
     pub fn auto() -> Self {
         Self::cuda(0).unwrap_or_else(|_| Self::host())
     }

@@ -66,8 +66,8 @@ impl HostPool {
         Self::over(&Device::host(), None, config)
     }
 
-    /// A pool of page-locked memory near `device`, which every device can copy to and from without blocking the
-    /// host. Blocks only to pin a reserve.
+    /// A pool of page-locked memory near `device`, which every CUDA device, or that one OpenCL device, can copy to
+    /// and from without blocking the host. Blocks only to pin a reserve.
     pub fn pinned(device: &Device, config: &Config) -> Result<Self> {
         device.check_process()?;
         let source = Device::pinned_by(device);
