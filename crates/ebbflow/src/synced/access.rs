@@ -177,7 +177,7 @@ impl<T: Pod> Synced<T> {
     ) -> Result<R> {
         /// How often to pause for another thread's allocation. It is bounded, since that may be waiting for us.
         const MOST_PAUSES: usize = 200;
-        let mut state = self.lock();
+        let mut state = self.lock()?;
         if let Place::Device(pool, stream) = place
             && needs(&state, stream)
         {
@@ -185,7 +185,7 @@ impl<T: Pod> Synced<T> {
             state.allocating += 1;
             drop(state);
             let memory = Memory::on_device(pool, (self.len * size_of::<T>(), align_of::<T>()), stream, &this);
-            state = self.lock();
+            state = self.lock()?;
             state.allocating -= 1;
             // Another thread may have taken the last of the memory for this same side.
             for _ in 0..MOST_PAUSES {
@@ -195,7 +195,7 @@ impl<T: Pod> Synced<T> {
                 drop(state);
                 thread::yield_now();
                 thread::sleep(Duration::from_micros(100));
-                state = self.lock();
+                state = self.lock()?;
             }
             state.spare =
                 memory.map(Some).or_else(|error| if needs(&state, stream) { Err(error) } else { Ok(None) })?;

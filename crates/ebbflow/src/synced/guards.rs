@@ -3,7 +3,6 @@
 
 use super::Shared;
 use super::memory::KeepAlive;
-use crate::backend::lock;
 use crate::{Error, Result, Stream};
 use bytemuck::Pod;
 use std::borrow::Cow;
@@ -24,7 +23,7 @@ pub(super) struct Claim<'a, T> {
 
 impl<T: Pod> Claim<'_, T> {
     fn keep_alive(&self) -> KeepAlive {
-        let state = lock(&self.state);
+        let Ok(state) = self.state.lock() else { return KeepAlive::new(None) };
         KeepAlive::new(self.lease.map(|key| &state.sides[state.leases[key].side].memory))
     }
 
@@ -47,8 +46,10 @@ impl<T: Pod> Claim<'_, T> {
 
 impl<T> Drop for Claim<'_, T> {
     fn drop(&mut self) {
-        if let Some(key) = self.lease {
-            lock(&self.state).close(key, None);
+        if let Some(key) = self.lease
+            && let Ok(mut state) = self.state.lock()
+        {
+            state.close(key, None);
         }
     }
 }
@@ -213,7 +214,7 @@ impl<T: Pod> DeviceGuard<'_, T> {
             return Err(Error::InvalidArgument("a guard must end on the stream that it was taken on".into()));
         }
         if let Some(key) = self.claim.lease.take() {
-            lock(&self.claim.state).close(key, Some(stream));
+            self.claim.state.lock()?.close(key, Some(stream));
         }
         Ok(())
     }

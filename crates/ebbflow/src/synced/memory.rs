@@ -1,7 +1,7 @@
 //! The memory behind one side, and the handle that keeps it alive.
 
+use super::lock::StateLock;
 use super::residents::{Enrolment, Residents};
-use super::state::State;
 use crate::backend::lock;
 use crate::sync::{Arc, Mutex, Weak};
 use crate::{Block, Fence, HostBlock, HostPool, Pool, Result, Stream};
@@ -26,11 +26,7 @@ pub(super) struct Memory {
 }
 
 impl Memory {
-    pub fn on_host(
-        pool: &HostPool,
-        (capacity, alignment): (usize, usize),
-        buffer: &Weak<Mutex<State>>,
-    ) -> Result<Self> {
+    pub fn on_host(pool: &HostPool, (capacity, alignment): (usize, usize), buffer: &Weak<StateLock>) -> Result<Self> {
         let block = pool.alloc_aligned(capacity as u64, alignment as u64)?;
         let address = block.as_ptr().expose_provenance() as u64;
         let enrolment = Some(Residents::of(block.source(), true)?.enrol(buffer));
@@ -41,7 +37,7 @@ impl Memory {
         pool: &Pool,
         (capacity, alignment): (usize, usize),
         stream: &Stream,
-        buffer: &Weak<Mutex<State>>,
+        buffer: &Weak<StateLock>,
     ) -> Result<Self> {
         let block = pool.alloc_for(capacity as u64, alignment as u64, stream)?;
         let (address, enrolment) = (block.address(), Some(Residents::of(pool, false)?.enrol(buffer)));

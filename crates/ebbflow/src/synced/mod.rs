@@ -4,6 +4,7 @@ mod access;
 mod compact;
 mod forecast;
 mod guards;
+mod lock;
 mod memory;
 mod placing;
 mod ranges;
@@ -19,11 +20,11 @@ pub use compact::Compaction;
 pub use guards::{DeviceGuard, HostGuard, HostRead, HostWrite};
 pub use memory::KeepAlive;
 
-use crate::backend::lock;
 use crate::buffer::resolve;
-use crate::sync::{Arc, Mutex, MutexGuard, Weak};
+use crate::sync::{Arc, MutexGuard, Weak};
 use crate::{Device, Error, HostPool, Result, Stream};
 use bytemuck::Pod;
+use lock::StateLock;
 use ranges::Span;
 use side::Place;
 use state::State;
@@ -31,7 +32,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
 
-type Shared = Arc<Mutex<State>>;
+type Shared = Arc<StateLock>;
 
 /// What a guard is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -128,7 +129,7 @@ impl<T: Pod> Synced<T> {
             spare: None,
             allocating: 0,
         };
-        Ok(Self { state: Arc::new_cyclic(|this| Mutex::new(state(this))), len, _values: PhantomData })
+        Ok(Self { state: Arc::new_cyclic(|this| StateLock::new(state(this))), len, _values: PhantomData })
     }
 
     /// The number of values.
@@ -145,7 +146,7 @@ impl<T: Pod> Synced<T> {
     /// is too short moves when it is next used. Fails if an owned guard is open, or an anchored or adopted side
     /// would have to move. Does not block.
     pub fn resize(&mut self, len: usize) -> Result<()> {
-        self.exclusive().lock().resize(Self::bytes_of(len)?)?;
+        self.exclusive().lock()?.resize(Self::bytes_of(len)?)?;
         self.len = len;
         Ok(())
     }
@@ -154,7 +155,7 @@ impl<T: Pod> Synced<T> {
     /// owned guard is open or an anchored side would move. Blocks the host until downloads are done.
     pub fn shrink_to_fit(&mut self) -> Result<()> {
         let this = self.exclusive();
-        while let Some((pool, stream)) = waiting(|| this.lock().shrink_on_host())? {
+        while let Some((pool, stream)) = waiting(|| this.lock()?.shrink_on_host())? {
             let place = Place::Device(&pool, &stream);
             place.check()?;
             waiting(|| this.with_memory(place, State::is_loose_on, |state| state.shrink_at(place)))?;
@@ -165,15 +166,16 @@ impl<T: Pod> Synced<T> {
     /// While it is anchored it is neither compacted nor spilled, and the addresses that guards give stay the same
     /// unless other memory is adopted. Using one without a guard is still neither tracked nor ordered. Does not block.
     pub fn set_anchored(&self, anchored: bool) {
-        let mut state = self.lock();
-        if std::mem::replace(&mut state.anchored, anchored) {
+        if let Ok(mut state) = self.lock()
+            && std::mem::replace(&mut state.anchored, anchored)
+        {
             state.sides.iter().for_each(|side| side.memory.note_lent());
         }
     }
 
     /// Whether it is [anchored](Synced::set_anchored). Does not block.
     pub fn is_anchored(&self) -> bool {
-        self.lock().anchored
+        self.lock().is_ok_and(|state| state.anchored)
     }
 
     /// Makes the `len` values at `values` the host's side, and the only current copy. They are never freed. Fails
@@ -185,7 +187,7 @@ impl<T: Pod> Synced<T> {
     /// its place, and until the work queued on it is done: see [`Synced::synchronize`].
     #[allow(unsafe_code)]
     pub unsafe fn adopt_host(&mut self, values: *mut T, len: usize) -> Result<()> {
-        self.exclusive().lock().adopt(values.expose_provenance() as u64, Self::bytes_of(len)?, None)
+        self.exclusive().lock()?.adopt(values.expose_provenance() as u64, Self::bytes_of(len)?, None)
     }
 
     /// Like [`Synced::adopt_host`], for `len` values on the device of `stream`. Does not block.
@@ -195,14 +197,14 @@ impl<T: Pod> Synced<T> {
     #[allow(unsafe_code)]
     pub unsafe fn adopt_device(&mut self, address: u64, len: usize, stream: &Stream) -> Result<()> {
         side::check_runs(stream)?;
-        self.exclusive().lock().adopt(address, Self::bytes_of(len)?, Some(stream))
+        self.exclusive().lock()?.adopt(address, Self::bytes_of(len)?, Some(stream))
     }
 
     /// Blocks the host until all transfers, and the work of all guards that have ended, are done.
     pub fn synchronize(&mut self) -> Result<()> {
         let this = self.exclusive();
         waiting(|| {
-            let State { sides, retired_uses, .. } = &mut *this.lock();
+            let State { sides, retired_uses, .. } = &mut *this.lock()?;
             let mut all = sides.iter_mut().map(|side| &mut side.uses).chain([retired_uses]);
             all.try_for_each(|uses| uses.order(&uses::EVERYTHING, true, None))
         })
@@ -212,7 +214,7 @@ impl<T: Pod> Synced<T> {
     pub fn current(&self, range: impl RangeBounds<usize>) -> Result<Current> {
         let (span, _) = self.locate(range)?;
         let mut current = Current::default();
-        for side in self.lock().sides.iter().filter(|side| side.fresh.covers(&span)) {
+        for side in self.lock()?.sides.iter().filter(|side| side.fresh.covers(&span)) {
             current.host |= side.device().is_none();
             current.devices.extend(side.device().cloned());
         }
@@ -221,7 +223,7 @@ impl<T: Pod> Synced<T> {
 
     /// The buffer's figures. Does not block.
     pub fn stats(&self) -> SyncedStats {
-        let state = self.lock();
+        let Ok(state) = self.lock() else { return SyncedStats::default() };
         let mut stats = SyncedStats { ranges: state.range_count(), ..state.moved };
         for side in &state.sides {
             let total = if side.device().is_some() { &mut stats.device_bytes } else { &mut stats.host_bytes };
@@ -230,15 +232,17 @@ impl<T: Pod> Synced<T> {
         stats
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
-        let mut state = lock(&self.state);
+    fn lock(&self) -> Result<MutexGuard<'_, State>> {
+        let mut state = self.state.lock()?;
         state.close_leaked(false);
-        state
+        Ok(state)
     }
 
     /// Uses the proof that no guard borrows the buffer.
     fn exclusive(&mut self) -> &Self {
-        lock(&self.state).close_leaked(true);
+        if let Ok(mut state) = self.state.lock() {
+            state.close_leaked(true);
+        }
         self
     }
 
@@ -267,7 +271,7 @@ fn waiting<R>(mut attempt: impl FnMut() -> Result<R>) -> Result<R> {
 impl<T> Drop for Synced<T> {
     /// Frees the sides while pools can still reach the buffer, so that one that is short of memory waits for that.
     fn drop(&mut self) {
-        if let Some(mut state) = self.state.try_lock().ok().filter(|state| state.leases.is_empty()) {
+        if let Some(mut state) = self.state.try_lock().filter(|state| state.leases.is_empty()) {
             state.sides.clear();
         }
     }

@@ -1,12 +1,13 @@
 //! The synced buffers that have a side in one pool, which is whom the pool asks for room.
 
 use super::Shared;
+use super::lock::StateLock;
 use super::side::Side;
 use super::state::State;
 use crate::backend::lock;
 use crate::pool::{Reclaimer, Shortage};
 use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use crate::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError, Weak};
+use crate::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use crate::{Device, Pool, Result, Stream};
 use slab::Slab;
 use std::collections::BTreeSet;
@@ -15,7 +16,7 @@ pub(super) struct Residents {
     pub device: Device,
     /// Whether the pool holds host sides, which the host itself moves and which have nowhere to spill to.
     pub on_host: bool,
-    buffers: Mutex<Slab<Weak<Mutex<State>>>>,
+    buffers: Mutex<Slab<Weak<StateLock>>>,
     departures: AtomicU64,
     /// One stream for each direction, so that they overlap each other and the caller's work.
     inbound: OnceLock<Stream>,
@@ -61,7 +62,7 @@ impl Residents {
         pool.reclaimer(|| Self { device: device.clone(), on_host, buffers, departures, inbound, outbound })
     }
 
-    pub fn enrol(self: Arc<Self>, buffer: &Weak<Mutex<State>>) -> Enrolment {
+    pub fn enrol(self: Arc<Self>, buffer: &Weak<StateLock>) -> Enrolment {
         let key = lock(&self.buffers).insert(buffer.clone());
         Enrolment { residents: self, key }
     }
@@ -79,12 +80,7 @@ impl Residents {
     /// Waits for the lock only on a device. Host memory is allocated under it, so its holder may be the very call
     /// that is asking a host pool for room.
     pub fn unguarded<'a>(&self, buffer: &'a Shared) -> Option<Unguarded<'a>> {
-        let state = match buffer.try_lock() {
-            Ok(state) => state,
-            Err(TryLockError::Poisoned(poisoned)) => poisoned.into_inner(),
-            Err(TryLockError::WouldBlock) if self.on_host => return None,
-            Err(TryLockError::WouldBlock) => lock(buffer),
-        };
+        let state = if self.on_host { buffer.try_lock() } else { buffer.lock().ok() }?;
         let side = state.sides.iter().position(|side| side.memory.is_with(self))?;
         let is_free = !state.anchored && state.leases.is_empty() && !state.sides[side].is_pointed_to();
         // Its owner may free adopted memory at any time after waiting, so no transfer may start unasked.

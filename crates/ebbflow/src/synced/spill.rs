@@ -26,7 +26,7 @@ impl<T: Pod> Synced<T> {
     /// allocate the host's side, or for another device.
     pub fn hint_not_needed(&self) -> Result<()> {
         waiting(|| {
-            let mut state = self.lock();
+            let mut state = self.lock()?;
             state.forecast.hint = Hint::Later;
             for side in 0..state.sides.len() {
                 let pool = state.sides[side].memory.pool().cloned();

@@ -4,12 +4,13 @@
 //! the state true, so the caller waits with the lock released and starts again.
 
 use super::forecast::Forecast;
+use super::lock::StateLock;
 use super::memory::Memory;
 use super::ranges::{Ranges, Span, overlap};
 use super::side::{Place, Side};
 use super::uses::{Point, Uses};
 use super::{Access, SyncedStats};
-use crate::sync::{Mutex, Weak};
+use crate::sync::Weak;
 use crate::{Device, Error, HostPool, Result, Stream};
 use slab::Slab;
 
@@ -30,7 +31,7 @@ pub(super) struct Lease {
 
 /// A byte that is fresh on no side is zero.
 pub(super) struct State {
-    pub this: Weak<Mutex<State>>,
+    pub this: Weak<StateLock>,
     pub host_pool: HostPool,
     pub bytes: usize,
     pub alignment: usize,

@@ -167,3 +167,29 @@ fn a_forked_child_gets_errors_and_leaves_the_parents_memory_alone() {
         fork_early_and_late(|| sim_with(|_| {}).device().clone(), 30);
     });
 }
+
+#[test]
+fn a_forked_child_does_not_wait_for_a_synced_buffer_that_another_thread_was_using() {
+    let test = "process::a_forked_child_does_not_wait_for_a_synced_buffer_that_another_thread_was_using";
+    in_own_processes(test, 1, |_| {
+        let data = Synced::<u8>::new(&HostPool::plain(&Config::default()).unwrap(), 1).unwrap();
+        let mut guard = Some(data.host_guard(Access::Read, ..).unwrap());
+        in_fork(|| assert_eq!(data.read(..).unwrap()[..], [0]));
+        let done = AtomicBool::new(false);
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                while !done.load(Relaxed) {
+                    drop(data.read(..).unwrap());
+                }
+            });
+            let mut child = || {
+                drop(guard.take().map(|guard| guard.keep_alive()));
+                data.set_anchored(data.stats().host_bytes > 0);
+                assert!(matches!(data.read(..).as_deref(), Ok([0]) | Err(Error::Forked)));
+            };
+            let outcome = catch_unwind(AssertUnwindSafe(|| (0..30).for_each(|_| in_fork(&mut child))));
+            done.store(true, Relaxed);
+            outcome.unwrap();
+        });
+    });
+}
