@@ -24,6 +24,9 @@ pub struct Plan {
 }
 
 fn admit(name: &str) -> Result {
+    if OWNER.get().is_some_and(|owner| *owner != std::process::id()) {
+        eprintln!("stand-in driver: {name} was called in a forked child");
+    }
     // A forked child must not take the lock, which a thread of its parent may hold.
     require(OWNER.get() == Some(&std::process::id()), NOT_INITIALIZED)?;
     if thread::with(|thread| thread.runs_host_function) {
