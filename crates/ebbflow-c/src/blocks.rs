@@ -3,12 +3,11 @@
 use crate::arguments::{Pointer, RawStream};
 use crate::handle::Handle;
 use crate::pool::Pool;
+use crate::spin_lock::SpinLock;
 use crate::status::{Out, Status, give, run};
 use ebbflow::{Block, Result, Stream};
 use rustc_hash::FxHashMap;
-use spin::mutex::{SpinMutex, SpinMutexGuard};
 use std::sync::Arc;
-use std::time::Duration;
 
 /// Matches no stream.
 const UNREGISTERED: RawStream = RawStream(usize::MAX);
@@ -21,52 +20,36 @@ struct Entry {
     marks: Box<[Arc<Stream>]>,
 }
 
-type Table = FxHashMap<Pointer, Entry>;
-
-/// The live blocks. A spin lock costs one atomic operation, where a mutex costs two. Nothing waits under it.
-#[derive(Default)]
-pub struct Blocks(SpinMutex<Table>);
+/// The live blocks.
+pub struct Blocks(SpinLock<FxHashMap<Pointer, Entry>>);
 
 impl Blocks {
-    #[inline(always)]
-    fn lock(&self) -> SpinMutexGuard<'_, Table> {
-        self.0.try_lock().unwrap_or_else(|| self.lock_contended())
+    pub fn new() -> Self {
+        Self(SpinLock::new(FxHashMap::default()))
     }
 
-    #[cold]
-    fn lock_contended(&self) -> SpinMutexGuard<'_, Table> {
-        let mut spins = 4;
-        loop {
-            if spins < 2048 {
-                (0..spins).for_each(|_| std::hint::spin_loop());
-                spins *= 2;
-            } else {
-                // The holder may have been preempted.
-                std::thread::sleep(Duration::from_micros(20));
-            }
-            if let Some(table) = self.0.try_lock() {
-                return table;
-            }
-        }
+    pub fn free_all(&self) {
+        let entries = std::mem::take(&mut *self.0.lock());
+        drop(entries);
     }
 
     #[inline(always)]
     fn add(&self, block: Block, stream: RawStream) -> Pointer {
         let pointer = Pointer::at(block.address());
         if !block.is_empty() {
-            self.lock().insert(pointer, Entry { block, stream, marks: Box::default() });
+            self.0.lock().insert(pointer, Entry { block, stream, marks: Box::default() });
         }
         pointer
     }
 
     #[inline(always)]
     fn take(&self, pointer: Pointer) -> Result<Entry> {
-        let entry = self.lock().remove(&pointer);
+        let entry = self.0.lock().remove(&pointer);
         entry.ok_or_else(|| pointer.unknown())
     }
 
     pub fn any_on(&self, stream: RawStream) -> bool {
-        self.lock().values().any(|entry| entry.stream == stream)
+        self.0.lock().values().any(|entry| entry.stream == stream)
     }
 }
 
@@ -119,7 +102,7 @@ extern "C" fn ebbflow_mark_used_on(pool: Handle<Pool>, pointer: Pointer, stream:
     run(|| {
         let pool = pool.get()?;
         let stream = pool.streams.get(stream);
-        let mut table = pool.blocks.lock();
+        let mut table = pool.blocks.0.lock();
         let entry = table.get_mut(&pointer).ok_or_else(|| pointer.unknown())?;
         entry.block.mark_used_on(&stream)?;
         if Arc::strong_count(&stream) > 1 && !entry.marks.iter().any(|mark| Arc::ptr_eq(mark, &stream)) {

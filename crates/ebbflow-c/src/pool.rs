@@ -20,7 +20,7 @@ impl Pool {
         let environment = std::env::var_os("EBBFLOW_CONF").unwrap_or_default();
         let config: Config = format!("{},{settings}", environment.to_string_lossy()).parse()?;
         Ok(Self {
-            blocks: Blocks::default(),
+            blocks: Blocks::new(),
             core: ebbflow::Pool::with_config(device, &config)?,
             streams: Streams::new(device),
             name: CString::new(device.info().name.clone()).unwrap_or_default(),
@@ -31,7 +31,7 @@ impl Pool {
 impl Drop for Pool {
     /// A synced buffer may keep `core` alive, and by the time that ends the registered streams may be gone.
     fn drop(&mut self) {
-        drop(std::mem::take(&mut self.blocks));
+        self.blocks.free_all();
         // There is nobody to report to.
         let _ = self.core.trim();
     }
