@@ -28,7 +28,7 @@ impl<T: Pod> Buffer<T> {
         let requested = len as u128 * size_of::<T>() as u128;
         let info = pool.device().info();
         let bytes = u64::try_from(requested).map_err(|_| Error::TooLarge { requested, largest: info.largest_block })?;
-        let block = pool.alloc_for(bytes, align_of::<T>() as u64, stream)?;
+        let block = pool.alloc_aligned(bytes, align_of::<T>() as u64, stream)?;
         Ok(Self { block, stream: stream.clone(), len, _values: PhantomData })
     }
 

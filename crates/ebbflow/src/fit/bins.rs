@@ -60,14 +60,13 @@ impl Bins {
     pub fn first_from(&self, bin: usize) -> Option<usize> {
         let index = bin / 64 % WORDS;
         let near = self.words[index] & (!0 << (bin % 64));
-        if near != 0 {
-            return Some(index * 64 + near.trailing_zeros() as usize);
-        }
         let far = self.summary & (!1 << index);
-        if far == 0 {
+        if near | far == 0 {
             return None;
         }
-        let index = far.trailing_zeros() as usize % WORDS;
-        Some(index * 64 + self.words[index].trailing_zeros() as usize)
+        // Which of the two has it is unpredictable.
+        let next = far.trailing_zeros() as usize % WORDS;
+        let (index, word) = std::hint::select_unpredictable(near != 0, (index, near), (next, self.words[next]));
+        Some(index * 64 + word.trailing_zeros() as usize)
     }
 }

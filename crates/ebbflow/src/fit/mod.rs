@@ -119,14 +119,9 @@ impl Fit {
         self.edit().0.recycle(node.0);
     }
 
-    /// A hole of at least `len` bytes, close to the smallest such. It can overlook one that is less than
-    /// 3% larger than `len`; [`Fit::holes`] does not. `len` is not zero.
-    #[inline(always)]
-    pub fn find(&self, list: ListId, len: u64) -> Option<NodeId> {
-        nodes::find(&self.nodes, &self.lists[list.0 as usize].bins, len).map(|(hole, _)| NodeId(hole))
-    }
-
-    /// Takes `len` bytes from the front of the hole that [`Fit::find`] picks. Returns the node and its start.
+    /// Takes `len` bytes from the front of a hole that is close to the smallest that will do, and returns the node
+    /// and its start. It can overlook a hole that is less than 3% larger than `len`; [`Fit::holes`] does not. `len` is
+    /// not zero.
     #[inline(always)]
     pub fn take(&mut self, list: ListId, len: u64) -> Option<(NodeId, u64)> {
         let (mut nodes, lists) = self.edit_with_spare();
@@ -144,23 +139,46 @@ impl Fit {
         Some((NodeId(hole), start))
     }
 
+    /// Like [`Fit::take`], but starts in the hole on the left if that is one of `first`, and so takes less of `list`.
+    #[inline(never)]
+    pub fn take_beside(&mut self, list: ListId, first: Option<ListId>, len: u64) -> Option<(NodeId, u64)> {
+        let hole = NodeId(nodes::find(&self.nodes, &self.lists[list.0 as usize].bins, len)?.0);
+        match self.left(hole).filter(|left| first.is_some() && left.list == first) {
+            Some(left) => Some((self.carve(left.node, left.start, left.start + len), left.start)),
+            None => self.take(list, len),
+        }
+    }
+
     /// Turns a node in use into a hole of `list`, merging it with its neighbours there.
+    pub fn give(&mut self, node: NodeId, list: ListId, stamp: u64) {
+        let always = self.always_merges(list);
+        self.give_if(node, list, stamp, |other| (always || other == stamp).then_some(other));
+    }
+
+    /// A quicker [`Fit::give`], for a list that always merges and has no later stamp.
     #[inline(always)]
-    pub fn give(&mut self, node: NodeId, list: ListId, mut stamp: u64) {
+    pub fn give_latest(&mut self, node: NodeId, list: ListId, stamp: u64) {
+        debug_assert!(self.always_merges(list));
+        self.give_if(node, list, stamp, |_| Some(0));
+    }
+
+    /// `merges` is told a neighbour's stamp, and answers with the least that the merged hole must have.
+    #[inline(always)]
+    fn give_if(&mut self, node: NodeId, list: ListId, mut stamp: u64, merges: impl Fn(u64) -> Option<u64>) {
         let (mut nodes, lists) = self.edit();
-        let List { merge, bins } = &mut lists[list.0 as usize];
-        let merges = |other: &Node, stamp| other.list == list.0 && (*merge == Merge::Always || other.stamp == stamp);
+        let bins = &mut lists[list.0 as usize].bins;
+        let merges = |other: &Node| merges(other.stamp).filter(|_| other.list == list.0);
         let mut id = node.0;
         let freed = nodes.at(id);
         debug_assert!(id != NIL && freed.list == IN_USE);
         let (left, right, mut len) = (freed.left, freed.right, freed.len);
-        if merges(nodes.at(right), stamp) {
-            stamp = stamp.max(nodes.at(right).stamp);
+        if let Some(least) = merges(nodes.at(right)) {
+            stamp = stamp.max(least);
             nodes.unlink(right, bins);
             len = nodes.absorb(id, right);
         }
-        if merges(nodes.at(left), stamp) {
-            stamp = stamp.max(nodes.at(left).stamp);
+        if let Some(least) = merges(nodes.at(left)) {
+            stamp = stamp.max(least);
             nodes.unlink(left, bins);
             len = nodes.absorb(left, id);
             id = left;

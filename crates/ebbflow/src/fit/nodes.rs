@@ -99,7 +99,9 @@ impl Editor<'_> {
     #[inline(always)]
     pub fn link(&mut self, id: u32, list: u32, bins: &mut Bins, len: u64) {
         let bin = bin_of(len);
-        if len > ORDERED_ABOVE && self.all[bins.head(bin) as usize].start > self.at(id).start {
+        // A small hole ranks above all. Sizes come in no predictable order, so a mask stands in for a branch.
+        let rank = self.at(id).start | (len.wrapping_sub(ORDERED_ABOVE + 1) as i64 >> 63) as u64;
+        if self.at(bins.head(bin)).start > rank {
             return self.link_behind(id, list, bins.head(bin), bin);
         }
         let next = bins.push(bin, id);

@@ -161,7 +161,7 @@ impl Shared {
         // Another thread may have freed the waiting blocks just after an attempt.
         let mut spare_attempt = true;
         loop {
-            let result = self.pool.alloc_for(bytes, alignment, &self.stream);
+            let result = self.pool.alloc_aligned(bytes, alignment, &self.stream);
             let Err(Error::OutOfMemory(report)) = &result else { return result };
             let needed = report.live.saturating_sub(self.waiting.totals().1).saturating_add(bytes);
             let mut retry = || std::mem::take(&mut spare_attempt);

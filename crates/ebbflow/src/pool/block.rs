@@ -25,6 +25,27 @@ pub(super) struct Detail {
     pub note: Option<Box<Note>>,
 }
 
+/// A lane, and in the lowest bit a class.
+#[derive(Clone, Copy)]
+pub(super) struct Berth(u32);
+
+impl Berth {
+    #[inline(always)]
+    pub fn new(lane: LaneId, class: Class) -> Self {
+        Self((lane as u32) << 1 | class as u32)
+    }
+
+    #[inline(always)]
+    pub fn lane(self) -> LaneId {
+        self.0 as LaneId >> 1
+    }
+
+    #[inline(always)]
+    pub fn class(self) -> Class {
+        if self.0 & 1 == 0 { Class::Small } else { Class::Large }
+    }
+}
+
 /// Where a block is, as the pool knows it.
 pub(super) struct Seat {
     pub address: u64,
@@ -64,13 +85,13 @@ pub struct Block {
     address: u64,
     len: u64,
     node: NodeId,
-    /// The lane, and in the lowest bit the class.
-    berth: u32,
+    berth: Berth,
     detail: Option<Box<Detail>>,
 }
 
 impl Block {
-    pub(super) const EMPTY: Self = Self { home: None, address: 0, len: 0, node: NodeId::NONE, berth: 0, detail: None };
+    pub(super) const EMPTY: Self =
+        Self { home: None, address: 0, len: 0, node: NodeId::NONE, berth: Berth(0), detail: None };
 
     #[inline(always)]
     pub(super) fn new(
@@ -78,11 +99,10 @@ impl Block {
         address: u64,
         len: u64,
         node: NodeId,
-        lane: LaneId,
-        class: Class,
+        berth: Berth,
         detail: Option<Box<Detail>>,
     ) -> Self {
-        Self { home: Some(home), address, len, node, berth: (lane as u32) << 1 | class as u32, detail }
+        Self { home: Some(home), address, len, node, berth, detail }
     }
 
     /// The address for kernels. It is 0 for an empty block.
@@ -175,14 +195,12 @@ impl Block {
         Self { home: self.home.take(), detail: self.detail.take(), ..self }
     }
 
-    #[inline(always)]
     pub(super) fn lane(&self) -> LaneId {
-        self.berth as LaneId >> 1
+        self.berth.lane()
     }
 
-    #[inline(always)]
     pub(super) fn class(&self) -> Class {
-        if self.berth & 1 == 0 { Class::Small } else { Class::Large }
+        self.berth.class()
     }
 
     pub(super) fn view(&self) -> Option<ViewId> {
@@ -221,14 +239,13 @@ impl Block {
         state.lanes[old].blocks -= 1;
         state.lanes[lane].blocks += 1;
         drop(state);
-        self.berth = (lane as u32) << 1 | self.class() as u32;
+        self.berth = Berth::new(lane, self.class());
         if let Some(detail) = &mut self.detail {
             // Debug mode would poison an unmarked block on the stream that it was allocated on.
             detail.marks = detail.note.iter().map(|_| party.clone()).collect();
         }
     }
 
-    #[inline(never)]
     fn free_slowly(&mut self, last_user: Option<(Party, &Stream)>) {
         if let Some(note) = self.detail.as_mut().and_then(|detail| detail.note.take())
             && let Ok(Some(core)) = self.core()
@@ -274,17 +291,27 @@ impl Block {
 impl Drop for Block {
     #[inline(always)]
     fn drop(&mut self) {
-        let Some(home) = self.home else { return };
-        if home.is_inherited() {
-            return;
+        match (self.home, self.detail.take()) {
+            (Some(home), None) => home.put_back(self.berth, self.node, self.len),
+            (home, Some(detail)) => drop_in_detail(home, self.address, self.len, self.node, self.berth, detail),
+            (None, None) => {}
         }
-        if self.detail.is_some() {
-            return self.free_slowly(None);
-        }
-        let mut state = home.lock();
-        if state.put_back(self.lane(), self.class(), self.node, self.len) {
-            after_free(state, self.lane(), None);
-        }
+    }
+}
+
+/// Takes a block apart, and does not unwind, for the same reason as [`Home::put_back`].
+#[inline(never)]
+#[expect(improper_ctypes_definitions, reason = "only Rust calls it")]
+extern "C" fn drop_in_detail(
+    home: Option<&'static Home>,
+    address: u64,
+    len: u64,
+    node: NodeId,
+    berth: Berth,
+    detail: Box<Detail>,
+) {
+    if let Some(home) = home.filter(|home| !home.is_inherited()) {
+        Block::new(home, address, len, node, berth, Some(detail)).free_slowly(None);
     }
 }
 
@@ -304,7 +331,7 @@ impl State {
 /// The driver's part of a free into `lane`. If a call fails, the hole stays unfenced and so stays unshared, and
 /// the next call that needs it tries again and reports the failure.
 #[inline(never)]
-fn after_free(mut state: Locked<'_>, lane: LaneId, at_hand: Option<(StreamKey, &Stream)>) {
+pub(super) fn after_free(mut state: Locked<'_>, lane: LaneId, at_hand: Option<(StreamKey, &Stream)>) {
     let key = &state.lanes[lane].key;
     let prompt_owner = key.owner.filter(|_| at_hand.is_some() || state.crowded && !state.is_frozen(key.arena));
     let prompt: Vec<StreamKey> = key.others.iter().copied().chain(prompt_owner).collect();

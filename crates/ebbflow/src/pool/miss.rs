@@ -1,6 +1,6 @@
 //! Serves a request that its stream's own holes could not, trying the cheapest remedies first.
 
-use super::block::{Block, Detail};
+use super::block::{Berth, Block, Detail};
 use super::fencing::Scope;
 use super::heap::{ArenaId, Class, MAIN_ARENA};
 use super::home::Locked;
@@ -42,14 +42,6 @@ pub(super) struct Miss<'a> {
 }
 
 impl<'a> Miss<'a> {
-    /// Serves the commonest kind of miss under one hold of the lock.
-    pub fn shortcut(core: &Core, bytes: u64, len: u64, stream: &Stream) -> Option<Block> {
-        let (lane, mut state) = (stream.lane_hint().load(Relaxed) as usize, core.home.lock());
-        let (node, address) = state.near_hit(lane, stream.key(), bytes, len)?;
-        state.refresh(core);
-        Some(Block::new(core.home, address, bytes, node, lane, Class::of(len), None))
-    }
-
     /// A request for `bytes` that takes up `len`. With no `arena`, it goes where its stream or thread is routed.
     pub fn new(
         core: &'a Core,
@@ -153,7 +145,8 @@ impl<'a> Miss<'a> {
         let lane = state.lane_of(arena, self.party.as_ref());
         let own = Some(state.lanes[lane].lists[class as usize]).filter(|_| self.party.is_some());
         let idle = state.arenas[arena].heap(class).idle;
-        Ok(state.take_one_hole(own, idle, len).map(|(node, address)| self.finish(state, node, address, None)))
+        let found = own.and_then(|own| state.fit.take(own, len)).or_else(|| state.fit.take_beside(idle, own, len));
+        Ok(found.map(|(node, address)| self.finish(state, node, address, None)))
     }
 
     fn climb(&mut self) -> Outcome {
@@ -398,7 +391,7 @@ impl<'a> Miss<'a> {
         }
         let plain = view.is_none() && arena == MAIN_ARENA && self.stream.is_some();
         let detail = (!plain).then(|| Box::new(Detail { view, ..Detail::default() }));
-        Block::new(self.core.home, address, bytes, node, lane, class, detail)
+        Block::new(self.core.home, address, bytes, node, Berth::new(lane, class), detail)
     }
 }
 

@@ -17,6 +17,7 @@ mod origin;
 mod pack;
 mod plan;
 mod policy;
+mod quick;
 mod reclaim;
 mod release;
 mod remap;
@@ -46,8 +47,10 @@ pub(crate) use watch::{Deed, Observer, Sighting};
 
 use crate::backend::device::Tenant;
 use crate::backend::memory::Tally;
+use crate::fit::NodeId;
 use crate::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
 use crate::{Amount, Device, Error, Result, Stream};
+use block::Berth;
 use config::bytes_of;
 use fencing::Scope;
 use heap::{ArenaId, ArenaState, Class, MAIN_ARENA};
@@ -184,29 +187,29 @@ impl Pool {
     pub fn alloc(&self, bytes: u64, stream: &Stream) -> Result<Block> {
         // This is zero, and so falls through, both for no bytes and for a size that wraps.
         let len = bytes.wrapping_add(self.mask) & !self.mask;
-        if len != 0 && !self.home.is_inherited() {
-            let lane = stream.lane_hint().load(Relaxed) as usize;
-            let hit = self.home.lock().hit(lane, stream.key(), bytes, len);
-            if let Some((node, address)) = hit {
-                return Ok(Block::new(self.home, address, bytes, node, lane, Class::of(len), None));
+        if len != 0 {
+            let berth = Berth::new(stream.lane_hint().load(Relaxed) as usize, Class::of(len));
+            let (node, address) = self.home.hit(berth, stream.key(), bytes, len);
+            if node != NodeId::NONE {
+                return Ok(Block::new(self.home, address, bytes, node, berth, None));
             }
         }
         // Unpacking keeps a hit's block in registers: it would otherwise share this result's place in memory.
-        Ok(self.alloc_aligned(bytes, 1, stream)?.repack())
+        Ok(self.alloc_slowly(bytes, 1, stream)?.repack())
     }
 
     /// Like [`Pool::alloc`], at a multiple of `alignment`, which is a power of two. Every block is aligned to
     /// [`DeviceInfo::alignment`](crate::DeviceInfo::alignment) anyway.
-    #[inline(never)]
     #[track_caller]
     pub fn alloc_aligned(&self, bytes: u64, alignment: u64, stream: &Stream) -> Result<Block> {
-        self.core()?.alloc(bytes, alignment, Some(stream), None)
+        let is_met_anyway = alignment.is_power_of_two() && alignment <= self.mask + 1;
+        if is_met_anyway { self.alloc(bytes, stream) } else { self.alloc_slowly(bytes, alignment, stream) }
     }
 
-    /// For a power-of-two `alignment`. Takes the quick path unless that is more than every block has.
+    #[inline(never)]
     #[track_caller]
-    pub(crate) fn alloc_for(&self, bytes: u64, alignment: u64, stream: &Stream) -> Result<Block> {
-        if alignment > self.mask + 1 { self.alloc_aligned(bytes, alignment, stream) } else { self.alloc(bytes, stream) }
+    fn alloc_slowly(&self, bytes: u64, alignment: u64, stream: &Stream) -> Result<Block> {
+        self.core()?.alloc(bytes, alignment, Some(stream), None)
     }
 
     /// Allocates memory that no queued work uses, for callers that name no stream. Its free is ordered after all
@@ -324,10 +327,6 @@ impl Core {
         let len = self.footprint(bytes, alignment)?;
         if bytes == 0 {
             return Ok(Block::EMPTY);
-        }
-        let plain = stream.filter(|_| arena.is_none() && alignment <= self.alignment);
-        if let Some(block) = plain.and_then(|stream| Miss::shortcut(self, bytes, len, stream)) {
-            return Ok(block);
         }
         Ok(Miss::new(self, bytes, len, stream, arena)?.serve()?.align_past(0, alignment))
     }

@@ -1,11 +1,11 @@
-//! Everything that the pool's lock guards, and the two paths that most calls take.
+//! Everything that the pool's lock guards.
 
-use super::heap::{ArenaId, ArenaState, Class, MAIN_ARENA, Phase};
+use super::heap::{ArenaId, ArenaState, MAIN_ARENA, Phase};
 use super::lanes::{Lane, LaneId, LaneKey, Timeline};
 use super::routing::Routes;
 use super::{Core, policy};
 use crate::backend::stream::StreamKey;
-use crate::fit::{Fit, ListId, NodeId};
+use crate::fit::Fit;
 use slab::Slab;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -65,51 +65,6 @@ impl State {
         let mut state = Self { limit, reserve, clock: 1, sweep_at: policy::FEW_LANES, ..Self::default() };
         state.arenas.insert(ArenaState::new(&mut state.fit));
         state
-    }
-
-    /// Serves a request from the holes of `stream`'s own lane, if `lane` is that lane.
-    #[inline(always)]
-    pub fn hit(&mut self, lane: LaneId, stream: StreamKey, bytes: u64, len: u64) -> Option<(NodeId, u64)> {
-        let lane = self.lanes.get_mut(lane).filter(|lane| lane.hit_key == stream && !self.detour)?;
-        let found = self.fit.take(lane.lists[Class::of(len) as usize], len)?;
-        lane.blocks += 1;
-        self.counts.add_block(bytes);
-        Some(found)
-    }
-
-    /// Like [`State::hit`], from idle memory too, for a stream that was also the last to miss. This is how a stream
-    /// that has taken over from another gets most of its blocks.
-    pub fn near_hit(&mut self, lane: LaneId, stream: StreamKey, bytes: u64, len: u64) -> Option<(NodeId, u64)> {
-        let has_turn = self.last_to_miss == Some(stream) && !self.detour;
-        let own =
-            self.lanes.get(lane).filter(|lane| lane.hit_key == stream && has_turn)?.lists[Class::of(len) as usize];
-        let found = self.take_one_hole(Some(own), self.arenas[MAIN_ARENA].heap(Class::of(len)).idle, len)?;
-        self.lanes[lane].blocks += 1;
-        self.counts.add_block(bytes);
-        Some(found)
-    }
-
-    /// Takes `len` bytes from a hole of `own`, or else of `idle`.
-    pub fn take_one_hole(&mut self, own: Option<ListId>, idle: ListId, len: u64) -> Option<(NodeId, u64)> {
-        let fit = &mut self.fit;
-        let hole = own.and_then(|own| fit.find(own, len)).or_else(|| {
-            // Starting in the stream's own hole next door takes less from the other streams.
-            let idle = fit.find(idle, len)?;
-            Some(fit.left(idle).filter(|left| own.is_some() && left.list == own).map_or(idle, |left| left.node))
-        })?;
-        let start = fit.span(hole).start;
-        Some((fit.carve(hole, start, start + len), start))
-    }
-
-    /// Frees a block into the lane that it came from. Returns whether there is more to do.
-    #[inline(always)]
-    pub fn put_back(&mut self, lane: LaneId, class: Class, node: NodeId, bytes: u64) -> bool {
-        let lane = &mut self.lanes[lane];
-        self.fit.give(node, lane.lists[class as usize], self.clock);
-        lane.blocks -= 1;
-        lane.last_free = self.clock;
-        self.counts.remove_block(bytes);
-        self.counts.live < self.attend_below
     }
 
     /// The live peak that policy works from, if `more` bytes were allocated now.

@@ -39,7 +39,7 @@ impl Memory {
         stream: &Stream,
         buffer: &Weak<StateLock>,
     ) -> Result<Self> {
-        let block = pool.alloc_for(capacity as u64, alignment as u64, stream)?;
+        let block = pool.alloc_aligned(capacity as u64, alignment as u64, stream)?;
         let (address, enrolment) = (block.address(), Some(Residents::of(pool, false)?.enrol(buffer)));
         let owner = Owner::Device(Mutex::new(block), pool.clone());
         Ok(Self { owner, enrolment, ..Self::adopted(address, capacity) })
