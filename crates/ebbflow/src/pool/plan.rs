@@ -144,7 +144,8 @@ impl State {
         }
     }
 
-    /// Page sizes that cover `missing` bytes, going past that only as far as `allowance`.
+    /// Page sizes that cover `missing` bytes, going past that only as far as `allowance`, and not at all once the
+    /// budget is spent.
     fn pages_for(&self, core: &Core, terms: &Terms, missing: u64, allowance: u64) -> Vec<u64> {
         let granule = core.granule;
         let (base, inner) = match terms.class {
@@ -154,7 +155,8 @@ impl State {
             }
         };
         let least = missing.next_multiple_of(granule);
-        let most = if terms.frugal { least } else { least.max(allowance - allowance % granule) };
+        let is_past_budget = core.tally.held() + least > policy::budget(self.peak_with(terms.bytes));
+        let most = if terms.frugal || is_past_budget { least } else { least.max(allowance - allowance % granule) };
         let (mut pages, mut covered) = (Vec::new(), 0);
         while covered < least {
             let page = if inner > base && least - covered >= inner { inner } else { base.min(most - covered) };
