@@ -66,7 +66,7 @@ impl From<ebbflow::Error> for Failure {
         use ebbflow::Error::*;
         match error {
             OutOfMemory(_) | TooLarge { .. } => Self(OUT_OF_MEMORY, error.to_string()),
-            Setting { .. } => Self(BAD_INPUT, format!("EBBFLOW_CONF: {error}")),
+            Setting { .. } | Recording { .. } => Self(BAD_INPUT, format!("EBBFLOW_CONF: {error}")),
             InvalidArgument(_) | Unavailable(_) | Unsupported(_) => Self(BAD_INPUT, error.to_string()),
             _ => Self(BROKEN, error.to_string()),
         }

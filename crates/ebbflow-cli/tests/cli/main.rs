@@ -122,6 +122,7 @@ fn the_environment_configures_the_pool_and_the_limit_option_overrides_it() {
 fn a_bad_setting_exits_with_2_and_names_the_variable_and_the_key() {
     replay("limt=1G", LOG, &[]).assert_fails(2, &["EBBFLOW_CONF", "limt"]);
     replay("limit=lots", LOG, &[]).assert_fails(2, &["EBBFLOW_CONF", "limit", "lots"]);
+    replay("record=/dev/null/log.csv", LOG, &[]).assert_fails(2, &["EBBFLOW_CONF", "/dev/null/log.csv"]);
 }
 
 #[test]
