@@ -16,7 +16,7 @@ const BUCKETS: usize = 256;
 const VACANT: usize = 0;
 const CUDA_LEGACY: usize = 1;
 /// It names a different stream on each thread, so it cannot be registered.
-pub const CUDA_PER_THREAD: usize = 2;
+const CUDA_PER_THREAD: usize = 2;
 
 /// Slots are reused, and last as long as the pool.
 #[derive(Default)]

@@ -8,12 +8,10 @@ use crate::host::HostPool;
 use crate::lock;
 use crate::pool::Pool;
 use crate::status::{Out, Status, cleared, give, invalid, run};
-use crate::streams::CUDA_PER_THREAD;
 use ebbflow::opencl::ClMem;
 use ebbflow::{Access, Device, DeviceGuard, HostGuard, KeepAlive, Result, Stream};
 use std::ffi::c_int;
 use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard};
-use std::thread::{self, ThreadId};
 
 pub struct Synced {
     core: RwLock<ebbflow::Synced<u8>>,
@@ -22,30 +20,19 @@ pub struct Synced {
 }
 
 pub enum Guard {
-    Host {
-        _guard: HostGuard<u8>,
-    },
-    Device {
-        guard: Option<DeviceGuard<'static, u8>>,
-        /// The only thread on which the stream's handle means that stream, if there is one.
-        thread: Option<ThreadId>,
-        cl_mems: Mutex<Vec<ClMem<'static>>>,
-        _pool: Shared<Pool>,
-    },
+    Host { _guard: HostGuard<u8> },
+    Device { guard: Option<DeviceGuard<'static, u8>>, cl_mems: Mutex<Vec<ClMem<'static>>>, _pool: Shared<Pool> },
 }
 
 impl Drop for Guard {
     fn drop(&mut self) {
-        if let Self::Device { guard, thread, cl_mems, .. } = self
+        if let Self::Device { guard, cl_mems, .. } = self
             && let Some(guard) = guard.take()
         {
             lock(cl_mems).clear();
-            // Otherwise it is just dropped, and later accesses follow all streams.
-            if thread.is_none_or(|opener| opener == thread::current().id()) {
-                let stream = guard.stream().clone();
-                // It fails only if given another stream.
-                let _ = guard.end_on(&stream);
-            }
+            let stream = guard.stream().clone();
+            // It fails only if given another stream.
+            let _ = guard.end_on(&stream);
         }
     }
 }
@@ -136,8 +123,7 @@ extern "C" fn ebbflow_synced_open_device(
             synced.keep_if_anchored(Some(stream.device()), || guard.keep_alive());
         }
         *pointer = Pointer::at(guard.address());
-        let thread = (stream.raw() == CUDA_PER_THREAD).then(|| thread::current().id());
-        Ok(Handle::new(Guard::Device { guard: Some(guard), thread, cl_mems: Mutex::default(), _pool: pool }))
+        Ok(Handle::new(Guard::Device { guard: Some(guard), cl_mems: Mutex::default(), _pool: pool }))
     })
 }
 

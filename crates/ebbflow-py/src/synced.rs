@@ -144,7 +144,7 @@ impl Lent {
 
     fn end(self) -> Result<()> {
         let own = self.guard.stream().clone();
-        if self.to_unknown || own.raw() == PER_THREAD {
+        if self.to_unknown {
             // Dropping a guard puts later accesses after all streams, but only if its own is borrowed.
             return if own.raw() == 0 { own.device().synchronize() } else { Ok(()) };
         }

@@ -47,6 +47,7 @@ pub use host::{HostBlock, HostBuffer, HostPool};
 pub use pool::*;
 pub use size::{Amount, Bytes};
 pub use synced::*;
+pub use wait::FenceFuture;
 pub use workspace::*;
 
 #[cfg(doctest)]

@@ -8,6 +8,7 @@ use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
+use std::thread::{self, ThreadId};
 
 const CUDA_LEGACY: RawStream = 1;
 const CUDA_PER_THREAD: RawStream = 2;
@@ -163,6 +164,11 @@ impl Stream {
 
     pub(crate) fn is_borrowed(&self) -> bool {
         matches!(self.0.life, Life::Borrowed | Life::Refused(_))
+    }
+
+    /// The calling thread, if the handle names another stream on every other.
+    pub(crate) fn only_thread(&self) -> Option<ThreadId> {
+        (self.is_borrowed() && self.raw() == CUDA_PER_THREAD).then(|| thread::current().id())
     }
 
     /// The key of a stream that is kept alive. A borrowed stream's matches nothing.

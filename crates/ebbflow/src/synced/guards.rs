@@ -176,6 +176,8 @@ impl<T: Pod> Deref for HostGuard<T> {
 pub struct DeviceGuard<'a, T> {
     pub(super) claim: Claim<'a, T>,
     pub(super) stream: Stream,
+    /// The only thread on which `stream` is the one that the guard was taken on, if there is one.
+    pub(super) thread: Option<std::thread::ThreadId>,
 }
 
 impl<T: Pod> DeviceGuard<'_, T> {
@@ -207,14 +209,14 @@ impl<T: Pod> DeviceGuard<'_, T> {
 
     /// Ends the guard, given its stream again. For a [borrowed](Stream::borrow) stream this is better than a drop,
     /// after which the next conflicting access has to wait for all streams. Given another stream, it fails and
-    /// acts as a drop. CUDA's per-thread handle is the same stream only on the thread that took the guard.
+    /// acts as a drop. So does CUDA's per-thread handle, without failing, on any thread but the one that took the guard.
     pub fn end_on(mut self, stream: &Stream) -> Result<()> {
         self.stream.device().check_same(stream.device())?;
         if stream.raw() != self.stream.raw() {
             return Err(Error::InvalidArgument("a guard must end on the stream that it was taken on".into()));
         }
         if let Some(key) = self.claim.lease.take() {
-            self.claim.state.lock()?.close(key, Some(stream));
+            self.claim.state.lock()?.close(key, (stream.only_thread() == self.thread).then_some(stream));
         }
         Ok(())
     }

@@ -15,7 +15,6 @@ mod state;
 mod transfer;
 mod uses;
 
-pub use crate::wait::FenceFuture;
 pub use compact::Compaction;
 pub use guards::{DeviceGuard, HostGuard, HostRead, HostWrite};
 pub use memory::KeepAlive;

@@ -219,3 +219,22 @@ fn a_block_that_leaves_the_quarantine_does_not_touch_its_old_stream() {
         pool.trim().unwrap();
     });
 }
+
+#[test]
+fn poison_waits_for_a_dead_stream_whose_handle_the_free_names() {
+    on_sim(|sim| {
+        let (pool, raw) = (pool(sim.device(), "debug=true"), sim.create_raw_stream());
+        let stream = borrowed(sim, raw);
+        let block = pool.alloc(MIB, &stream).unwrap();
+        let stall = sim.stall(&stream);
+        sim.write(&stream, block.address(), MIB, 1);
+        sim.destroy_raw_stream(raw);
+
+        assert_eq!(sim.create_raw_stream(), raw);
+        block.free_on(&stream).unwrap();
+        sim.run_all();
+        drop(stall);
+        assert_eq!(pool.check().unwrap(), []);
+        sim.destroy_raw_stream(raw);
+    });
+}

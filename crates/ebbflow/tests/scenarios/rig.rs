@@ -93,3 +93,8 @@ pub fn assert_disjoint<'a>(blocks: impl IntoIterator<Item = &'a Block>) {
         assert!(pair[0].address() + pair[0].len() <= pair[1].address(), "{pair:?} overlap");
     }
 }
+
+pub fn borrowed(sim: &Sim, raw: usize) -> Stream {
+    // SAFETY: the simulator reports the use of a dead handle as a fault.
+    unsafe { Stream::borrow(sim.device(), raw) }
+}

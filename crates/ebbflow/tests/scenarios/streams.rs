@@ -1,15 +1,10 @@
 //! Memory that passes from one stream to another.
 
 use crate::rig::*;
-use ebbflow::Stream;
 use ebbflow::sim::{FaultKind, Sim};
+use ebbflow::{Access, Config, HostPool, Stream, Synced};
 
 const PER_THREAD_HANDLE: usize = 2;
-
-fn borrowed(sim: &Sim, raw: usize) -> Stream {
-    // SAFETY: the simulator reports the use of a dead handle as a fault.
-    unsafe { Stream::borrow(sim.device(), raw) }
-}
 
 fn reuse_after_a_failed_request(sim: &Sim) {
     let (pool, [first, second, third]) = (pool(sim.device(), "limit=64MiB"), streams(sim.device()));
@@ -119,6 +114,18 @@ fn the_per_thread_handle_is_one_stream_on_each_thread() {
         });
         assert_eq!(pool.stats().stream_waits, 1);
         drop(stall);
+    });
+}
+
+#[test]
+fn a_guard_on_the_per_thread_handle_may_end_on_another_thread() {
+    on_sim(|sim| {
+        let (pool, stream) = (pool(sim.device(), ""), borrowed(sim, PER_THREAD_HANDLE));
+        let data = Synced::<u8>::new(&HostPool::plain(&Config::default()).unwrap(), 1000).unwrap();
+        let guard = data.device_guard(Access::Overwrite, .., &pool, &stream).unwrap();
+        sim.write(&stream, guard.address(), 1000, 7);
+        std::thread::scope(|scope| drop(scope.spawn(|| guard.end_on(&stream).unwrap())));
+        assert_eq!(data.read(..).unwrap()[..], [7; 1000]);
     });
 }
 

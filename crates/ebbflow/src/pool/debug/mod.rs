@@ -118,10 +118,12 @@ impl Debug {
             return Err(Error::Capturing("poisoning"));
         }
         // On the block's only stream, the poison comes before any later write from there, and so cannot hide it.
-        let own = entry.stream.as_ref().filter(|_| !block.is_marked()).and_then(|own| match last_user {
-            Some(last) => (last.raw() == own.raw() && last.is_borrowed() == own.is_borrowed()).then_some(last),
-            None => (!own.is_borrowed()).then_some(own),
-        });
+        let owner = core.home.lock().lanes[block.lane()].key.owner;
+        let own = match last_user {
+            _ if block.is_marked() => None,
+            Some(last) => (Some(core.identify(last)?.key) == owner).then_some(last),
+            None => entry.stream.as_ref().filter(|own| !own.is_borrowed()),
+        };
         let stream = match (own, self.spare_stream.get()) {
             (Some(stream), _) | (None, Some(stream)) => stream,
             (None, None) => self.device.create_stream().map(|stream| self.spare_stream.get_or_init(|| stream))?,
