@@ -24,7 +24,7 @@ impl World {
             Source::Neighbour => this.neighbour.alloc(bytes, &stream),
         };
         let Some(block) = self.risk(alloc) else {
-            return assert!(!is_undisturbed || alloc(self).is_err(), "it worked on an identical retry");
+            return assert!(!is_undisturbed || alloc(self).is_err(), "a retry worked after {:?}", self.last_error);
         };
         assert_eq!((block.address() % alignment, block.len()), (0, bytes));
         let byte = self.next_byte();

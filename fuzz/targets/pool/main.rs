@@ -28,6 +28,7 @@ struct World {
     /// The handle behind each borrowed stream.
     borrowed: [Option<usize>; STREAMS],
     failure: Option<(u64, Failure)>,
+    last_error: Option<Error>,
     byte: u8,
 }
 
@@ -52,6 +53,7 @@ impl World {
             streams: (0..STREAMS).map(|_| device.create_stream().unwrap()).collect(),
             borrowed: [None; STREAMS],
             failure: None,
+            last_error: None,
             byte: 0,
         })
     }
@@ -75,15 +77,14 @@ impl World {
         let most = after.limit.unwrap_or(u64::MAX);
         assert!(after.held_bytes <= most.max(before.held_bytes), "the limit was passed");
         assert!(after.peak_held_bytes <= most.max(before.peak_held_bytes), "the limit was passed for a moment");
-        match result {
-            Ok(value) => return Some(value),
-            Err(Error::OutOfMemory(r)) => assert_eq!(r.live + r.padding + r.cached + r.pending + r.withheld, r.held),
-            Err(Error::Driver(_)) if failed => {}
-            Err(Error::Unsupported(_)) => {}
-            Err(Error::PagesDropped) if self.pool.tags().iter().any(|tag| tag.is_asleep) => {}
-            Err(error) => panic!("{error}"),
+        match result.as_ref().err() {
+            None | Some(Error::Unsupported(_)) => {}
+            Some(Error::OutOfMemory(r)) => assert_eq!(r.live + r.padding + r.cached + r.pending + r.withheld, r.held),
+            Some(Error::Driver(_)) if failed => {}
+            Some(Error::PagesDropped) if self.pool.tags().iter().any(|tag| tag.is_asleep) => {}
+            Some(error) => panic!("{error}"),
         }
-        None
+        result.map_err(|error| self.last_error = Some(error)).ok()
     }
 
     fn apply(&mut self, op: &Op) {

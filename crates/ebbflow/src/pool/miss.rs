@@ -170,7 +170,8 @@ impl<'a> Miss<'a> {
         // What other threads are creating or releasing is in no list, so the last word waits for them.
         let _alone = self.core.alone();
         self.core.poll(Scope::Everything)?;
-        self.standing.horizon = self.farthest_horizon();
+        // The device may have gained room since it last refused.
+        (self.standing.horizon, self.device_cap) = (self.farthest_horizon(), u64::MAX);
         self.steps(u64::MAX).or_else(|error| if error.is_exhausted() { Ok(Err(len)) } else { Err(error) })
     }
 

@@ -227,12 +227,15 @@ impl Tenant for Core {
     }
 
     fn give_back(&self, wanted: u64, wait: bool) -> u64 {
+        let held = self.tally.held();
         // If this fails, what was idle before can still go, and the asker meets the failure itself.
         let _ = if wait {
             self.empty_quarantine().and_then(|_| self.wait_for_frees())
         } else {
             self.poll(Scope::Everything)
         };
-        self.release(Heaps::All, wanted)
+        // Under an idle ceiling, those frees have released memory already.
+        let gone = held.saturating_sub(self.tally.held());
+        gone + self.release(Heaps::All, wanted.saturating_sub(gone))
     }
 }

@@ -196,3 +196,17 @@ fn a_neighbour_that_has_eaten_into_the_headroom_gives_back_enough() {
         },
     );
 }
+
+#[test]
+fn what_a_neighbour_releases_by_itself_while_it_is_asked_counts_as_given() {
+    on_sim_with(
+        |device| (device.memory, device.runs_at_once) = (25 * MIB, true),
+        |sim| {
+            let [stream] = streams(sim.device());
+            let (asker, neighbour) = (pool(sim.device(), ""), pool(sim.device(), "debug=true,max_idle=0"));
+            drop(neighbour.alloc(8 * MIB, &stream).unwrap());
+            drop(asker.alloc(6 * MIB, &stream).unwrap());
+            assert_eq!(asker.alloc(20 * MIB, &stream).unwrap().len(), 20 * MIB);
+        },
+    );
+}
