@@ -1,15 +1,15 @@
-//! An allocation, and what happens when it is freed.
+//! An allocation.
+
+mod freeing;
+
+pub(super) use freeing::after_free;
 
 use super::Core;
-use super::fencing::Scope;
-use super::heap::{Class, Phase};
-use super::home::{Home, Locked};
-use super::lanes::{LaneId, LaneKey, Party};
-use super::release::Heaps;
-use super::state::State;
+use super::heap::Class;
+use super::home::Home;
+use super::lanes::{LaneId, Party};
 use super::views::ViewId;
 use super::watch::{Deed, Note};
-use crate::backend::stream::StreamKey;
 use crate::fit::NodeId;
 use crate::{Error, Result, Stream};
 use std::fmt;
@@ -243,116 +243,6 @@ impl Block {
         if let Some(detail) = &mut self.detail {
             // Debug mode would poison an unmarked block on the stream that it was allocated on.
             detail.marks = detail.note.iter().map(|_| party.clone()).collect();
-        }
-    }
-
-    fn free_slowly(&mut self, last_user: Option<(Party, &Stream)>) {
-        if let Some(note) = self.detail.as_mut().and_then(|detail| detail.note.take())
-            && let Ok(Some(core)) = self.core()
-        {
-            let stream = last_user.as_ref().map(|(_, stream)| *stream);
-            note.tell(&core, Deed::Freed, (self.address, self.len), stream);
-            core.debug.iter().zip(note.entry).for_each(|(debug, entry)| debug.hold(&core, self, entry, stream));
-        }
-        let Some(home) = self.home.take() else { return };
-        let detail = self.detail.take().unwrap_or_default();
-        let mut state = home.lock();
-        let origin = state.lanes[self.lane()].key.clone();
-        let users = detail.marks.iter().chain(last_user.as_ref().map(|(party, _)| party));
-        users.clone().for_each(|party| state.meet(party));
-        let mut key = LaneKey {
-            arena: origin.arena,
-            owner: last_user.as_ref().map(|(party, _)| party.key).or(origin.owner),
-            others: users.map(|party| party.key).chain(origin.streams()).collect(),
-        };
-        let phase = state.arenas[key.arena].phase;
-        if phase == (Phase::Closed { replayed: true }) {
-            state.meet(&Party::ALL);
-            key.others.push(StreamKey::ALL);
-        }
-        key.others.retain(|&other| Some(other) != key.owner);
-        key.others.sort_unstable();
-        key.others.dedup();
-
-        let lane = state.lane(key.clone());
-        let nodes = detail.view.as_ref().map_or(std::slice::from_ref(&self.node), |(_, nodes)| nodes);
-        state.free_nodes(nodes, self.class(), lane);
-        if let Some((view, _)) = &detail.view {
-            let stamp = state.clock;
-            state.arenas[key.arena].views.leave(*view, key.streams(), stamp);
-        }
-        state.lanes[self.lane()].blocks -= 1;
-        state.counts.remove_block(self.len);
-        let at_hand = last_user.as_ref().filter(|(_, stream)| stream.is_borrowed());
-        after_free(state, lane, at_hand.map(|(party, stream)| (party.key, *stream)));
-    }
-}
-
-impl Drop for Block {
-    #[inline(always)]
-    fn drop(&mut self) {
-        match (self.home, self.detail.take()) {
-            (Some(home), None) => home.put_back(self.berth, self.node, self.len),
-            (home, Some(detail)) => drop_in_detail(home, self.address, self.len, self.node, self.berth, detail),
-            (None, None) => {}
-        }
-    }
-}
-
-/// Takes a block apart, and does not unwind, for the same reason as [`Home::put_back`].
-#[inline(never)]
-#[expect(improper_ctypes_definitions, reason = "only Rust calls it")]
-extern "C" fn drop_in_detail(
-    home: Option<&'static Home>,
-    address: u64,
-    len: u64,
-    node: NodeId,
-    berth: Berth,
-    detail: Box<Detail>,
-) {
-    if let Some(home) = home.filter(|home| !home.is_inherited()) {
-        Block::new(home, address, len, node, berth, Some(detail)).free_slowly(None);
-    }
-}
-
-impl State {
-    pub fn free_nodes(&mut self, nodes: &[NodeId], class: Class, lane: LaneId) {
-        let lane = &mut self.lanes[lane];
-        lane.last_free = self.clock;
-        nodes.iter().for_each(|&node| self.fit.give(node, lane.lists[class as usize], self.clock));
-    }
-
-    /// Lets go of the pool if nothing else needs it. The caller drops the result after unlocking.
-    pub fn core_or_last(&mut self) -> Option<Arc<Core>> {
-        if self.closed && self.counts.allocations == self.counts.frees { self.core.take() } else { self.core.clone() }
-    }
-}
-
-/// The driver's part of a free into `lane`. If a call fails, the hole stays unfenced and so stays unshared, and
-/// the next call that needs it tries again and reports the failure.
-#[inline(never)]
-pub(super) fn after_free(mut state: Locked<'_>, lane: LaneId, at_hand: Option<(StreamKey, &Stream)>) {
-    let key = &state.lanes[lane].key;
-    let prompt_owner = key.owner.filter(|_| at_hand.is_some() || state.crowded && !state.is_frozen(key.arena));
-    let prompt: Vec<StreamKey> = key.others.iter().copied().chain(prompt_owner).collect();
-    let is_closed = state.arenas[key.arena].is_closed();
-    if prompt.is_empty() && !is_closed && state.counts.live >= state.attend_below {
-        return;
-    }
-    let Some(core) = state.core_or_last() else { return };
-    let afresh = state.starts_afresh();
-    let max_idle = if state.closed { Some(0) } else { core.max_idle };
-    let keep = max_idle.map_or(u64::MAX, |max_idle| state.counts.live.saturating_add(max_idle).max(state.reserve));
-    drop(state);
-
-    let _ = core.fence(&prompt, at_hand);
-    let excess = core.tally.held().saturating_sub(keep);
-    if (is_closed || excess > 0 || afresh) && core.poll(Scope::Everything).is_ok() {
-        if is_closed {
-            core.tidy(Heaps::Closed);
-        }
-        if excess > 0 {
-            core.release(Heaps::All, excess);
         }
     }
 }
