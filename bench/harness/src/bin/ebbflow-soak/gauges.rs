@@ -13,13 +13,14 @@ pub struct Gauge {
     pub allowance: Option<(f64, f64)>,
 }
 
-pub const GAUGES: [Gauge; 11] = [
+pub const GAUGES: [Gauge; 12] = [
     Gauge { name: "live MiB", read: |soak| soak.pool.stats().live_bytes as f64 / MIB, allowance: None },
     Gauge { name: "held MiB", read: |soak| soak.pool.stats().held_bytes as f64 / MIB, allowance: None },
     Gauge { name: "address MiB", read: |_| ADDRESS_BYTES.now() as f64 / MIB, allowance: Some((0.05, 0.0)) },
     Gauge { name: "events", read: |_| EVENTS.now() as f64, allowance: Some((0.15, 32.0)) },
     Gauge { name: "page handles", read: |_| PAGES.now() as f64, allowance: Some((0.15, 16.0)) },
     Gauge { name: "mappings", read: |_| MAPPINGS.now() as f64, allowance: Some((0.25, 64.0)) },
+    Gauge { name: "pinned live", read: |soak| soak.host.stats().live_bytes as f64 / MIB, allowance: None },
     Gauge { name: "pinned MiB", read: pinned, allowance: Some((0.15, 16.0)) },
     // A table that doubles adds a few MiB at once, so small leaks are left to the count of blocks.
     Gauge { name: "heap MiB", read: |_| HEAP_BYTES.now() as f64 / MIB, allowance: Some((0.0, 5.0)) },

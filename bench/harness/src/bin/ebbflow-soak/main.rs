@@ -112,9 +112,16 @@ impl Soak {
 
     /// Trims and compacts at low tide only, so that views have time to pile up in between.
     fn tidy(&self) {
+        let mut tides = 0;
         for turn in (0..).take_while(|_| self.is_running()) {
             sleep(Duration::from_secs_f64(self.tide_seconds().min(10.0) / 100.0));
             self.copy_stats();
+            // This releases pinned memory, whose mean would swing from tide to tide if it came at any moment.
+            if self.elapsed() > f64::from(tides) * self.tide_seconds() {
+                tides += 1;
+                let compacted = self.host.compact(Some(self.options.limit / 16));
+                self.tally.note("compacting the host pool", compacted.map(drop).map_err(Into::into));
+            }
             if self.tide() < 0.5 {
                 self.tally.note("tidying", self.tidy_once(turn));
             }
@@ -123,9 +130,7 @@ impl Soak {
 
     fn tidy_once(&self, turn: u32) -> Outcome<()> {
         let done = &self.tally.done;
-        if turn % 32 == 31 {
-            self.host.compact(Some(self.options.limit / 16))?;
-        } else if turn.is_multiple_of(2) {
+        if turn.is_multiple_of(2) {
             let budget = turn.is_multiple_of(4).then_some(self.options.limit / 16);
             done.bytes_compacted.add(self.pool.compact(budget)?.moved_bytes);
             done.compactions.add(1);
