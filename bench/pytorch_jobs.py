@@ -115,7 +115,10 @@ def serve(allocator: str, workload: str, pipe: Connection) -> None:
     """Imports, says so, runs one job and ends the process."""
     prepare(allocator, workload)
     pipe.send("ready")
-    result = Result(pipe.recv())
+    try:
+        result = Result(pipe.recv())
+    except EOFError:  # It was a spare.
+        os._exit(0)
     signal.alarm(HUNG_AFTER_SECONDS)
     try:
         measure(result)
