@@ -154,6 +154,11 @@ impl ArenaState {
         matches!(self.phase, Phase::Closed { .. })
     }
 
+    /// Whether it is closed, and the last replays of its graphs may still be running on any stream.
+    pub fn was_replayed(&self) -> bool {
+        self.phase == Phase::Closed { replayed: true }
+    }
+
     /// Whether its free pages may go back to the driver.
     pub fn can_release(&self) -> bool {
         self.phase != Phase::Frozen

@@ -238,3 +238,20 @@ fn poison_waits_for_a_dead_stream_whose_handle_the_free_names() {
         sim.destroy_raw_stream(raw);
     });
 }
+
+#[test]
+fn poison_waits_for_the_last_replay_of_a_graph() {
+    on_sim(|sim| {
+        let (pool, [stream, replayer]) = (pool(sim.device(), "debug=true"), streams(sim.device()));
+        let arena = pool.arena().unwrap();
+        let input = arena.alloc(MIB, &stream).unwrap();
+        write(sim, &stream, &input, 1);
+        stream.synchronize().unwrap();
+        let capture = arena.begin_capture(Some(&stream)).unwrap();
+        sim.begin_capture(&stream);
+        expect(sim, &stream, &input, 1);
+        sim.launch(&sim.end_capture(&stream), &replayer);
+        drop((capture, arena, input));
+        assert_eq!(brief(&pool.check().unwrap()), []);
+    });
+}

@@ -6,7 +6,7 @@ use crate::backend::stream::StreamKey;
 use crate::fit::NodeId;
 use crate::pool::Core;
 use crate::pool::fencing::Scope;
-use crate::pool::heap::{Class, Phase};
+use crate::pool::heap::Class;
 use crate::pool::home::{Home, Locked};
 use crate::pool::lanes::{LaneId, LaneKey, Party};
 use crate::pool::release::Heaps;
@@ -35,8 +35,7 @@ impl Block {
             owner: last_user.as_ref().map(|(party, _)| party.key).or(origin.owner),
             others: users.map(|party| party.key).chain(origin.streams()).collect(),
         };
-        let phase = state.arenas[key.arena].phase;
-        if phase == (Phase::Closed { replayed: true }) {
+        if state.arenas[key.arena].was_replayed() {
             state.meet(&Party::ALL);
             key.others.push(StreamKey::ALL);
         }

@@ -10,6 +10,7 @@ mod quarantine;
 
 pub use fault::{Finding, Misuse};
 
+use super::lanes::LaneKey;
 use super::miss::Miss;
 use super::origin::Origin;
 use super::{Block, Core, Pool};
@@ -118,9 +119,12 @@ impl Debug {
             return Err(Error::Capturing("poisoning"));
         }
         // On the block's only stream, the poison comes before any later write from there, and so cannot hide it.
-        let owner = core.home.lock().lanes[block.lane()].key.owner;
+        let state = core.home.lock();
+        let LaneKey { arena, owner, .. } = state.lanes[block.lane()].key;
+        let was_replayed = state.arenas[arena].was_replayed();
+        drop(state);
         let own = match last_user {
-            _ if block.is_marked() => None,
+            _ if block.is_marked() || was_replayed => None,
             Some(last) => (Some(core.identify(last)?.key) == owner).then_some(last),
             None => entry.stream.as_ref().filter(|own| !own.is_borrowed()),
         };
