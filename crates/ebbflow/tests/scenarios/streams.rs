@@ -104,6 +104,31 @@ fn short_lived_streams_leave_nothing_behind() {
 }
 
 #[test]
+fn dropped_streams_are_let_go_even_if_memory_never_runs_short() {
+    on_sim(|sim| {
+        let pool = pool(sim.device(), "");
+        for _ in 0..200 {
+            let [stream] = streams(sim.device());
+            (0..100).for_each(|_| drop(pool.alloc(KIB, &stream).unwrap()));
+        }
+        assert!(sim.usage().streams < 50, "{:?}", sim.usage());
+    });
+}
+
+#[test]
+fn dropped_streams_are_let_go_even_if_they_never_allocate() {
+    on_sim(|sim| {
+        let (pool, [own]) = (pool(sim.device(), "max_idle=0"), streams(sim.device()));
+        let _keeps_the_page = pool.alloc(KIB, &own).unwrap();
+        for _ in 0..200 {
+            let [visitor] = streams(sim.device());
+            pool.alloc(KIB, &own).unwrap().mark_used_on(&visitor).unwrap();
+        }
+        assert!(sim.usage().streams < 50, "{:?}", sim.usage());
+    });
+}
+
+#[test]
 fn the_per_thread_handle_is_one_stream_on_each_thread() {
     on_sim(|sim| {
         let (pool, stream) = (pool(sim.device(), "limit=8MiB"), borrowed(sim, PER_THREAD_HANDLE));

@@ -122,6 +122,8 @@ pub fn after_free(mut state: Locked<'_>, lane: LaneId, at_hand: Option<(StreamKe
         }
         if excess > 0 {
             core.release(Heaps::All, excess);
+            // The poll has refilled the idle list, so no miss may ever come to do this.
+            let _ = core.sweep_if_due();
         }
     }
 }

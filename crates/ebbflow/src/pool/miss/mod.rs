@@ -69,10 +69,10 @@ impl<'a> Miss<'a> {
         if self.core.home.lock().takes_over(self.standing.stream) {
             self.core.poll(self.scope())?;
         }
+        self.core.sweep_if_due()?;
         if let Some(block) = self.reuse()? {
             return Ok(block);
         }
-        self.core.sweep_if_due()?;
         let (terms, mut second_looks, mut retries) = (self.terms, policy::SecondLooks::default(), 0);
         let mut effort = Effort::default();
         loop {
