@@ -84,8 +84,12 @@ impl State {
 
     /// Live bytes that have memory behind them, or a little less.
     pub fn resident_live(&self) -> u64 {
+        self.counts.live.saturating_sub(self.asleep_bytes())
+    }
+
+    fn asleep_bytes(&self) -> u64 {
         let dropped = self.arenas.iter().filter(|(_, arena)| arena.pages_dropped).flat_map(|(_, arena)| arena.slots());
-        self.counts.live.saturating_sub(dropped.map(|(_, slot)| slot.len).sum())
+        dropped.map(|(_, slot)| slot.len).sum()
     }
 
     pub fn is_frozen(&self, arena: ArenaId) -> bool {
@@ -101,7 +105,7 @@ impl State {
             !core.reuses() || core.is_watched() || !self.routes.is_empty() || self.arenas[MAIN_ARENA].pages_dropped;
         self.attend_below = match core.max_idle {
             _ if self.crowded || self.closed => u64::MAX,
-            Some(max_idle) if held > self.reserve => held.saturating_sub(max_idle),
+            Some(max_idle) if held > self.reserve.max(max_idle) => held - max_idle + self.asleep_bytes(),
             _ => 0,
         };
         self.attend_below = self.attend_below.max(u64::from(streams > 1));

@@ -340,3 +340,15 @@ fn a_tag_ends_with_its_last_block_even_if_the_work_on_that_is_unfinished() {
         });
     }
 }
+
+#[test]
+fn sleeping_blocks_do_not_raise_the_idle_ceiling() {
+    on_sim(|sim| {
+        let (pool, [stream]) = (pool(sim.device(), "max_idle=8MiB"), streams(sim.device()));
+        let arena = pool.arena().unwrap();
+        let _asleep = arena.alloc(GIB, &stream).unwrap();
+        sleep(&arena).unwrap();
+        drop(pool.alloc(256 * MIB, &stream).unwrap());
+        assert!(pool.stats().held_bytes <= 8 * MIB, "{:?}", pool.stats());
+    });
+}

@@ -111,7 +111,7 @@ pub fn after_free(mut state: Locked<'_>, lane: LaneId, at_hand: Option<(StreamKe
     let Some(core) = state.core_or_last() else { return };
     let afresh = state.starts_afresh();
     let max_idle = if state.closed { Some(0) } else { core.max_idle };
-    let keep = max_idle.map_or(u64::MAX, |max_idle| state.counts.live.saturating_add(max_idle).max(state.reserve));
+    let keep = max_idle.map_or(u64::MAX, |max_idle| state.resident_live().saturating_add(max_idle).max(state.reserve));
     drop(state);
 
     let _ = core.fence(&prompt, at_hand);
