@@ -118,3 +118,24 @@ fn a_device_that_others_have_filled_is_named_as_the_cause() {
         },
     );
 }
+
+#[test]
+fn free_memory_that_cannot_be_gathered_is_released_to_make_room() {
+    on_sim_with(
+        |config| config.address_space = 0,
+        |sim| {
+            let (pool, [stream]) = (pool(sim.device(), "limit=64MiB"), streams(sim.device()));
+            for bytes in [32 * MIB, 48 * MIB] {
+                filled(sim, &pool, bytes, &stream, 1);
+            }
+        },
+    );
+    on_sim_with(
+        |config| config.page_size = Some(64 * KIB),
+        |sim| {
+            let (pool, [stream]) = (pool(sim.device(), "limit=4MiB"), streams(sim.device()));
+            let _kept = checkerboard(sim, &pool, 16, 256 * KIB, &stream);
+            filled(sim, &pool, MIB, &stream, 1);
+        },
+    );
+}

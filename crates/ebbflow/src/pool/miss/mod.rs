@@ -4,7 +4,7 @@ mod steps;
 
 use super::block::Block;
 use super::fencing::Scope;
-use super::heap::{ArenaId, Class, MAIN_ARENA};
+use super::heap::{ArenaId, Class, MAIN_ARENA, Slot};
 use super::home::Locked;
 use super::lanes::Party;
 use super::plan::{Step, Terms};
@@ -201,6 +201,14 @@ impl<'a> Miss<'a> {
         if gathers { Heaps::Except(self.terms.arena, self.terms.class) } else { Heaps::All }
     }
 
+    /// Whether its own heap can have free memory that is neither enough nor gathered: chunks from a time when addresses
+    /// ran out, or pages smaller than a small block.
+    fn own_heap_strands_memory(&self) -> bool {
+        let Terms { arena, class, len, .. } = self.terms;
+        class == Class::Small && len > self.core.granule
+            || self.core.home.lock().arenas[arena].heap(class).slots.values().any(Slot::is_chunk)
+    }
+
     fn farthest_horizon(&self) -> u64 {
         let can_wait = self.stream.is_some() && !self.core.home.lock().is_frozen(self.terms.arena);
         if can_wait { u64::MAX } else { 0 }
@@ -236,7 +244,8 @@ impl<'a> Miss<'a> {
         self.standing.horizon = self.farthest_horizon();
         loop {
             let shortage = or_shortage!(self.attempt(u64::MAX));
-            if self.core.release(self.other_heaps(), shortage) > 0 {
+            let heaps = if self.own_heap_strands_memory() { Heaps::All } else { self.other_heaps() };
+            if self.core.release(heaps, shortage) > 0 {
                 continue;
             }
             or_shortage!(self.in_other_class());
