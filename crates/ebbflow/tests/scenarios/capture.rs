@@ -142,3 +142,17 @@ fn a_capturing_stream_refuses_to_wait_for_work_outside_its_graph() {
         assert_eq!(outside.to_vec().unwrap(), [7]);
     });
 }
+
+#[test]
+fn chunks_whose_release_a_capture_put_off_serve_a_later_request() {
+    on_sim_with(
+        |config| config.memory = 64 * MIB,
+        |sim| {
+            let ([old, new], [stream]) = ([0; 2].map(|_| pool(sim.device(), "mode=chunks")), streams(sim.device()));
+            drop(old.alloc(48 * MIB, &stream).unwrap());
+            let capture = new.arena().unwrap().begin_capture(None).unwrap();
+            drop((old, capture));
+            filled(sim, &new, 48 * MIB, &stream, 1);
+        },
+    );
+}

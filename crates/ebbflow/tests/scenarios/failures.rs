@@ -58,6 +58,19 @@ fn any_failure_while_gathering_from_another_stream_or_trimming_loses_nothing() {
     }
 }
 
+#[test]
+fn what_the_driver_refused_to_take_back_is_tried_again_before_running_out() {
+    for (mode, call) in [("pages", Call::Unmap), ("pages", Call::ReleasePage), ("chunks", Call::FreeChunk)] {
+        on_sim(move |sim| {
+            let (pool, [stream]) = (pool(sim.device(), &format!("limit=64MiB,mode={mode}")), streams(sim.device()));
+            sim.fail_after(Some(call), 0, Failure::Error);
+            drop(pool.arena().unwrap().alloc(64 * MIB, &stream).unwrap());
+            assert!(!sim.cancel_failure() && pool.stats().held_bytes > 0);
+            filled(sim, &pool, 64 * MIB, &stream, 1);
+        });
+    }
+}
+
 fn drop_everything_after(failure: Failure) -> (Error, u64) {
     let sim = sim_with(|_| {});
     let (pool, [stream, other]) = (pool(sim.device(), ""), streams(sim.device()));

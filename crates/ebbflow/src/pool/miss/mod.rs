@@ -165,6 +165,8 @@ impl<'a> Miss<'a> {
         or_shortage!(self.attempt(policy::room(peak)));
         or_shortage!(self.borrow(policy::room(peak)));
         or_shortage!(self.relieve());
+        // What the driver still refuses to take back shows in the report as held.
+        let _ = self.core.device.retry_leftovers();
         // What other threads are creating or releasing is in no list, so the last word waits for them.
         let _alone = self.core.alone();
         self.core.poll(Scope::Everything)?;
