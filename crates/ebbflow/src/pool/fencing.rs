@@ -19,6 +19,9 @@ pub(super) enum Scope {
     Everything,
 }
 
+/// The arena and the stream of a request.
+type Asker = (ArenaId, Option<StreamKey>);
+
 impl State {
     /// The streams in `scope` that are not known to be done, each with the stamp that it has to reach.
     pub fn outstanding(&self, scope: Scope) -> BTreeMap<StreamKey, u64> {
@@ -50,11 +53,17 @@ impl State {
 
     /// The next fence, up to `stamp`, of the stream most worth waiting for: the oldest among those that hold back
     /// `wanted` bytes, or else that of the stream that holds back most. A stalled bystander so comes last.
-    fn best_fence(&self, stamp: u64, wanted: u64) -> Option<(StreamKey, u64, Fence)> {
+    fn best_fence(&self, stamp: u64, wanted: u64, (arena, asker): Asker) -> Option<(StreamKey, u64, Fence)> {
         let mut held_back = BTreeMap::<StreamKey, u64>::new();
-        for (_, lane) in self.lanes.iter().filter(|(_, lane)| !self.is_frozen(lane.key.arena)) {
-            for hole in lane.lists.iter().flat_map(|&list| self.fit.holes(list, 0)) {
-                for stream in lane.key.streams().filter(|&stream| self.passed(stream) < hole.stamp) {
+        for (_, Lane { key, lists, .. }) in &self.lanes {
+            // A frozen arena's holes serve only their owner there, and so wait only for the other streams.
+            let keeper = key.owner.filter(|_| self.is_frozen(key.arena));
+            if self.is_frozen(key.arena) && key.arena != arena || keeper.is_some() && keeper != asker {
+                continue;
+            }
+            for hole in lists.iter().flat_map(|&list| self.fit.holes(list, 0)) {
+                for stream in key.streams().filter(|&stream| Some(stream) != keeper && self.passed(stream) < hole.stamp)
+                {
                     *held_back.entry(stream).or_default() += hole.len();
                 }
             }
@@ -139,8 +148,10 @@ impl Core {
     }
 
     /// Blocks on one fence up to `stamp`, in the hope of `wanted` bytes. Returns whether there was one.
-    pub fn wait_for_one(&self, stamp: u64, wanted: u64) -> Result<bool> {
-        let Some((stream, covered, fence)) = self.home.lock().best_fence(stamp, wanted) else { return Ok(false) };
+    pub fn wait_for_one(&self, stamp: u64, wanted: u64, asker: Asker) -> Result<bool> {
+        let Some((stream, covered, fence)) = self.home.lock().best_fence(stamp, wanted, asker) else {
+            return Ok(false);
+        };
         fence.wait()?;
         let mut state = self.home.lock();
         state.pass(stream, covered);

@@ -156,3 +156,17 @@ fn chunks_whose_release_a_capture_put_off_serve_a_later_request() {
         },
     );
 }
+
+#[test]
+fn a_capture_at_the_limit_waits_for_another_stream_to_finish_with_its_own_memory() {
+    on_sim(|sim| {
+        let (pool, [stream, other]) = (pool(sim.device(), "limit=48MiB"), streams(sim.device()));
+        let arena = pool.arena().unwrap();
+        arena.freeze().unwrap();
+        let mut block = arena.alloc(48 * MIB, &stream).unwrap();
+        write(sim, &other, &block, 7);
+        block.mark_used_on(&other).unwrap();
+        drop(block);
+        sim.launch(&capture_scratch(sim, &pool, &arena, &stream), &stream);
+    });
+}

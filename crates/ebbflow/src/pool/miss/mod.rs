@@ -216,6 +216,10 @@ impl<'a> Miss<'a> {
         if can_wait { u64::MAX } else { 0 }
     }
 
+    fn wait_for_one(&self, stamp: u64, wanted: u64) -> Result<bool> {
+        self.core.wait_for_one(stamp, wanted, (self.terms.arena, self.standing.stream))
+    }
+
     /// Takes what other streams have freed, oldest first, by waiting for their fences.
     fn borrow(&mut self, cap: u64) -> Outcome {
         let state = self.core.home.lock();
@@ -223,7 +227,7 @@ impl<'a> Miss<'a> {
         let frozen = state.is_frozen(self.terms.arena);
         drop(state);
         if self.stream.is_none() && !frozen {
-            while self.core.wait_for_one(now, self.terms.len)? {
+            while self.wait_for_one(now, self.terms.len)? {
                 or_shortage!(self.attempt(cap));
             }
         }
@@ -252,7 +256,7 @@ impl<'a> Miss<'a> {
             }
             or_shortage!(self.in_other_class());
             let is_eased = self.take_from_neighbours(shortage, false)
-                || self.core.wait_for_one(now, shortage)?
+                || self.wait_for_one(now, shortage)?
                 || self.take_from_neighbours(shortage, true);
             if !is_eased {
                 return Ok(Err(shortage));
