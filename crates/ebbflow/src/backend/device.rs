@@ -7,7 +7,7 @@ use super::{Backend, PageFeatures, RawEvent, cuda, host, lock, process};
 use crate::sync::{Arc, Mutex, Weak, assert_no_spin_lock};
 use crate::{Error, Result};
 use std::fmt;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 /// The family of a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,6 +69,8 @@ pub(crate) trait Tenant: Send + Sync {
     fn live(&self) -> (u64, u64);
     /// Gives free memory back to the driver, waiting for work on it if `wait` is set.
     fn give_back(&self, wanted: u64, wait: bool) -> u64;
+    /// A capture has been announced, perhaps to another pool.
+    fn notice_capture(&self);
 }
 
 /// A driver call that gives something back, kept until it succeeds.
@@ -83,8 +85,10 @@ pub(super) struct Shared {
     pub spare_events: Mutex<Vec<RawEvent>>,
     /// What pages are created with. It shrinks if the driver refuses what it advertised.
     pub page_features: Mutex<PageFeatures>,
-    /// Announced captures. Held while fencing all streams, so that none can begin meanwhile.
-    pub captures: Mutex<usize>,
+    /// Announced captures.
+    pub captures: AtomicUsize,
+    /// Held while fencing all streams, so that no capture is announced meanwhile.
+    pub announcing: Mutex<()>,
     /// The captures so far whose graphs may still be launched, each with its number.
     pub graphs: Mutex<Vec<(u64, GraphLife)>>,
     pub captures_begun: AtomicU64,
@@ -116,7 +120,8 @@ impl Device {
             tally: Tally::default(),
             spare_events: Mutex::default(),
             page_features: Mutex::new(backend.paging().map(|paging| paging.features()).unwrap_or_default()),
-            captures: Mutex::new(0),
+            captures: AtomicUsize::new(0),
+            announcing: Mutex::new(()),
             graphs: Mutex::default(),
             captures_begun: AtomicU64::new(0),
             staging: Staging::default(),

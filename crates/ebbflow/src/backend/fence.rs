@@ -5,7 +5,7 @@ use super::{CaptureState, RawEvent, RawStream, lock};
 use crate::{Device, Result};
 use std::fmt;
 use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, OnceLock, Weak};
 
 struct Event {
@@ -75,7 +75,7 @@ pub(crate) struct CaptureNotice(Device);
 impl Drop for CaptureNotice {
     fn drop(&mut self) {
         if self.0.check_process().is_ok() {
-            *lock(&self.0.shared.captures) -= 1;
+            self.0.shared.captures.fetch_sub(1, SeqCst);
         }
     }
 }
@@ -103,8 +103,8 @@ impl Device {
     /// A fence after all streams, or `None` while a capture is announced.
     pub(crate) fn fence_all_streams(&self) -> Result<Option<Fence>> {
         self.check_process()?;
-        let captures = lock(&self.shared.captures);
-        if *captures > 0 { Ok(None) } else { self.record(None).map(Some) }
+        let _no_announcement = lock(&self.shared.announcing);
+        if self.is_capturing() { Ok(None) } else { self.record(None).map(Some) }
     }
 
     pub(crate) fn captures_begun(&self) -> u64 {
@@ -124,11 +124,14 @@ impl Device {
         graphs.retain(|(_, other)| other.strong_count() > 0 && !other.ptr_eq(&life));
         graphs.push((self.shared.captures_begun.fetch_add(1, Relaxed), life));
         drop(graphs);
-        *lock(&self.shared.captures) += 1;
+        let announcing = lock(&self.shared.announcing);
+        self.shared.captures.fetch_add(1, SeqCst);
+        drop(announcing);
+        self.tenants().iter().for_each(|tenant| tenant.notice_capture());
         CaptureNotice(self.clone())
     }
 
     pub(crate) fn is_capturing(&self) -> bool {
-        self.check_process().is_ok() && *lock(&self.shared.captures) > 0
+        self.check_process().is_ok() && self.shared.captures.load(SeqCst) > 0
     }
 }

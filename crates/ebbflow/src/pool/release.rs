@@ -226,6 +226,10 @@ impl Tenant for Core {
         (counts.live, counts.peak_live)
     }
 
+    fn notice_capture(&self) {
+        self.home.lock().refresh(self);
+    }
+
     fn give_back(&self, wanted: u64, wait: bool) -> u64 {
         let held = self.tally.held();
         // If this fails, what was idle before can still go, and the asker meets the failure itself.

@@ -39,10 +39,6 @@ impl Routes {
         Some(self.routes.remove(index).1)
     }
 
-    fn has_capture(&self) -> bool {
-        self.routes.iter().any(|(_, source, _)| matches!(source, Source::Capture(_)))
-    }
-
     /// The streams that captures began on, each with the id of its route.
     fn origins(&self) -> Vec<(u64, Stream)> {
         let origin = |(id, source, _): &(u64, Source, ArenaId)| match source {
@@ -84,7 +80,7 @@ impl Core {
     /// Who is allocating, and in which arena: `named`, or else the one routed to. The caller becomes a visitor
     /// of any arena but the main one.
     pub fn route(&self, stream: Option<&Stream>, named: Option<ArenaId>) -> Result<(Option<Party>, ArenaId)> {
-        let may_capture = self.home.lock().routes.has_capture();
+        let may_capture = self.device.is_capturing();
         let (party, capture) = match stream {
             Some(stream) => self.inspect(stream, may_capture).map(|(party, state)| (Some(party), state))?,
             None => (None, CaptureState::None),
@@ -103,7 +99,9 @@ impl Core {
         let mut state = self.home.lock();
         let arena = named.unwrap_or_else(|| state.routes.arena_for(party.as_ref().map(|party| party.key), joined));
         if is_capturing && !state.is_frozen(arena) {
-            return Err(Error::Capturing("the stream's capture was not announced with Arena::begin_capture"));
+            return Err(Error::Capturing(
+                "the stream's capture was not announced to this pool with Arena::begin_capture",
+            ));
         }
         state.arenas[arena].visitors += usize::from(arena != MAIN_ARENA);
         Ok((party, arena))

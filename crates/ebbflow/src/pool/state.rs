@@ -33,7 +33,7 @@ pub(super) struct State {
     pub clock: u64,
     /// A free that leaves fewer live bytes than this has more to do.
     pub attend_below: u64,
-    /// Whether allocations must take the long way, because of their arena, their route, the mode or a watch.
+    /// Whether allocations must take the long way, because of their arena, a route, a capture, the mode or a watch.
     pub detour: bool,
     pub fit: Fit,
     pub lanes: Slab<Lane>,
@@ -101,8 +101,11 @@ impl State {
         let held = core.tally.held();
         let streams = self.timelines.len() - usize::from(self.timelines.contains_key(&StreamKey::ALL));
         self.crowded = streams > 1 && policy::is_crowded(held, self.peak_with(0), self.limit.unwrap_or(u64::MAX));
-        self.detour =
-            !core.reuses() || core.is_watched() || !self.routes.is_empty() || self.arenas[MAIN_ARENA].pages_dropped;
+        self.detour = !core.reuses()
+            || core.is_watched()
+            || core.device.is_capturing()
+            || !self.routes.is_empty()
+            || self.arenas[MAIN_ARENA].pages_dropped;
         self.attend_below = match core.max_idle {
             _ if self.crowded || self.closed => u64::MAX,
             Some(max_idle) if held > self.reserve.max(max_idle) => held - max_idle + self.asleep_bytes(),

@@ -170,3 +170,19 @@ fn a_capture_at_the_limit_waits_for_another_stream_to_finish_with_its_own_memory
         sim.launch(&capture_scratch(sim, &pool, &arena, &stream), &stream);
     });
 }
+
+#[test]
+fn a_pool_that_was_not_told_of_a_capture_refuses_to_allocate_in_it() {
+    on_sim(|sim| {
+        let (told, other, [stream, apart]) = (pool(sim.device(), ""), pool(sim.device(), ""), streams(sim.device()));
+        drop(other.alloc(MIB, &stream).unwrap());
+        let capture = told.arena().unwrap().begin_capture(Some(&stream)).unwrap();
+        sim.begin_capture(&stream);
+        for pool in [&other, &pool(sim.device(), "")] {
+            assert!(matches!(pool.alloc(MIB, &stream), Err(ebbflow::Error::Capturing(_))));
+        }
+        drop(filled(sim, &other, MIB, &apart, 1));
+        drop((sim.end_capture(&stream), capture));
+        drop(filled(sim, &other, MIB, &stream, 2));
+    });
+}

@@ -100,8 +100,8 @@ impl Pool {
     /// Puts memory behind the addresses of all that is asleep. Kept contents are as they were, and discarded ones
     /// are zeros. What is awake already stays as it is.
     ///
-    /// Blocks the host until the blocks are ready for any stream, and to make room as an allocation does. If it
-    /// fails, all that was asleep still is, and it can be tried again. A capture under way rules it out.
+    /// Blocks the host until the blocks are ready for any stream, and to make room, for which it calls no handler. If
+    /// it fails, all that was asleep still is, and it can be tried again. A capture under way rules it out.
     pub fn wake(&self) -> Result<()> {
         Chosen::new(self.core()?, Which::All)?.wake()
     }
