@@ -131,6 +131,11 @@ impl Device {
         CaptureNotice(self.clone())
     }
 
+    /// Freeing a chunk waits for a device, which would ruin a capture there.
+    pub(crate) fn can_free_chunks(&self) -> bool {
+        !self.is_capturing() && !self.shared.backend.pinner().is_some_and(Self::is_capturing)
+    }
+
     pub(crate) fn is_capturing(&self) -> bool {
         self.check_process().is_ok() && self.shared.captures.load(SeqCst) > 0
     }

@@ -108,7 +108,7 @@ impl Drop for Chunk {
     fn drop(&mut self) {
         let address = self.address;
         self.charge.retire(move |device| {
-            if device.is_capturing() {
+            if !device.can_free_chunks() {
                 return Err(Error::Capturing("freeing a chunk waits for the device"));
             }
             device.call(|backend| backend.free_chunk(address))

@@ -110,6 +110,10 @@ pub(crate) trait Backend: Send + Sync {
     fn alloc_chunk(&self, len: u64) -> Result<u64>;
     /// May wait for the whole device. No work may be using the chunk.
     fn free_chunk(&self, address: u64) -> Result<()>;
+    /// Another device that freeing a chunk waits for.
+    fn pinner(&self) -> Option<&crate::Device> {
+        None
+    }
     /// Lets the device numbered `peer` use all chunks, present and future.
     fn share_chunks(&self, peer: u32) -> Result<()>;
     fn paging(&self) -> Option<&dyn Paging>;

@@ -134,6 +134,8 @@ impl Core {
     pub fn add_chunk(&self, state: Locked<'_>, terms: &Terms, len: u64) -> Result<(Locked<'_>, NodeId)> {
         let charge = Charge::new(&self.device, len);
         drop(state);
+        // What the driver refused to take back would otherwise pile up. It is no reason to refuse this chunk.
+        let _ = self.device.retry_leftovers();
         self.check_headroom(len)?;
         let chunk = Chunk::new(charge)?;
         self.check_headroom(0)?;

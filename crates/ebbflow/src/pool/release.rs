@@ -24,8 +24,11 @@ pub(super) enum Heaps {
 struct Surplus {
     panes: Vec<Pane>,
     views: Vec<View>,
-    slots: Vec<Slot>,
+    pages: Vec<Slot>,
 }
+
+/// A chunk that has left the books, with its heap and its address.
+type LooseChunk = ((ArenaId, Class), u64, Slot);
 
 impl State {
     fn heaps(&self, which: Heaps) -> impl Iterator<Item = (ArenaId, Class)> {
@@ -48,13 +51,13 @@ impl State {
         self.heaps(which).map(in_heap).sum()
     }
 
-    /// Takes idle slots of one heap off the books, from the top down, until `wanted` is met. Returns the nodes
-    /// of the pages, which stay in use until they are unmapped.
+    /// Takes idle slots of one heap off the books, from the top down, until `wanted` is met: pages, and
+    /// `chunks` if there is a list for them. Returns the nodes of the pages, which stay in use until they are unmapped.
     fn evict(
         &mut self,
         (id, class): (ArenaId, Class),
         wanted: &mut u64,
-        chunks: bool,
+        mut chunks: Option<&mut Vec<LooseChunk>>,
         surplus: &mut Surplus,
     ) -> Vec<NodeId> {
         let (fit, arena) = (&mut self.fit, &mut self.arenas[id]);
@@ -68,11 +71,15 @@ impl State {
             let mut is_chunk = false;
             while let Some((&at, slot)) = heap.slots.range(whole.start..start).next_back()
                 && *wanted > 0
-                && (chunks || !slot.is_chunk())
+                && (chunks.is_some() || !slot.is_chunk())
             {
                 (start, is_chunk) = (at, slot.is_chunk());
                 *wanted = wanted.saturating_sub(slot.held());
-                surplus.slots.extend(heap.slots.remove(&at));
+                let slot = heap.slots.remove(&at);
+                match chunks.as_mut().filter(|_| is_chunk) {
+                    Some(chunks) => chunks.extend(slot.map(|slot| ((id, class), at, slot))),
+                    None => surplus.pages.extend(slot),
+                }
             }
             if start < whole.end {
                 let node = fit.carve(hole.node, start, whole.end);
@@ -85,6 +92,12 @@ impl State {
             surplus.views.extend(views);
         }
         nodes
+    }
+
+    fn readmit(&mut self, ((arena, class), address, slot): LooseChunk) {
+        let (node, heap) = (self.fit.add_range(address, slot.len), self.arenas[arena].heap_mut(class));
+        self.fit.give(node, heap.idle, 0);
+        heap.slots.insert(address, slot);
     }
 
     /// Takes unused views of an arena off the books, least recently used first, for as long as `more` says.
@@ -101,20 +114,32 @@ impl Core {
     /// Only the release of a chunk can block the host.
     pub fn release(&self, which: Heaps, wanted: u64) -> u64 {
         let _shared = self.remapping();
-        let chunks = !self.device.is_capturing();
         let (mut surplus, mut missing) = (Surplus::default(), wanted);
+        let mut chunks = self.device.can_free_chunks().then(Vec::new);
         let mut state = self.home.lock();
         let heaps: Vec<_> = state.heaps(which).collect();
+        let evict = |heap: (ArenaId, Class)| {
+            state.arenas[heap.0].visitors += 1;
+            (heap, state.evict(heap, &mut missing, chunks.as_mut(), &mut surplus))
+        };
         // Later arenas first, and the main one last.
-        let claimed: Vec<_> =
-            heaps.into_iter().rev().map(|heap| (heap, state.evict(heap, &mut missing, chunks, &mut surplus))).collect();
+        let claimed: Vec<_> = heaps.into_iter().rev().map(evict).collect();
         drop(state);
 
-        let released = surplus.slots.iter().map(Slot::held).sum();
+        let mut released = surplus.pages.iter().map(Slot::held).sum();
         drop(surplus);
+        // Chunks go slowly. If a capture begins meanwhile the rest come back, where they would else be held and unused.
+        let mut chunks = chunks.into_iter().flatten();
+        while self.device.can_free_chunks()
+            && let Some((.., chunk)) = chunks.next()
+        {
+            released += chunk.len;
+        }
 
         let state = &mut *self.home.lock();
+        chunks.for_each(|chunk| state.readmit(chunk));
         for ((arena, class), nodes) in claimed {
+            state.arenas[arena].visitors -= 1;
             for node in nodes {
                 state.fit.give(node, state.arenas[arena].heap(class).vacant, 0);
             }

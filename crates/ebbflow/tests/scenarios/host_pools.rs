@@ -164,3 +164,30 @@ fn collections_can_live_in_a_host_pool() {
     drop((values, boxed));
     assert_eq!(host.stats().live_bytes, 0);
 }
+
+#[test]
+fn what_a_capture_keeps_from_being_unpinned_is_used_again() {
+    on_sim(|sim| {
+        let (host, pool) = (pinned(sim.device(), ""), pool(sim.device(), ""));
+        let _capture = pool.arena().unwrap().begin_capture(None).unwrap();
+        for _ in 0..5 {
+            drop(host.alloc(4 * MIB).unwrap());
+            assert_eq!(host.trim().unwrap(), 0);
+        }
+        assert_eq!(sim.usage().pinned, 4 * MIB);
+    });
+}
+
+#[test]
+fn an_unpin_that_failed_is_tried_again_before_more_is_pinned() {
+    on_sim(|sim| {
+        let host = pinned(sim.device(), "max_idle=0");
+        for _ in 0..5 {
+            let block = host.alloc(4 * MIB).unwrap();
+            assert_eq!(sim.usage().pinned, 4 * MIB);
+            sim.fail_after(Some(Call::Unpin), 0, Failure::Error);
+            drop(block);
+        }
+        host.trim().unwrap();
+    });
+}

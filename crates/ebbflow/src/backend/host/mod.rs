@@ -131,15 +131,16 @@ impl Backend for Host {
 
     fn free_chunk(&self, address: u64) -> Result<()> {
         if let Some(pinner) = &self.pinner {
-            if pinner.is_capturing() {
-                return Err(Error::Capturing("unpinning waits for the device"));
-            }
             pinner.call(|backend| backend.unpin(address))?;
             let mapping = lock(&self.objects).pinned_chunks.remove(&address);
             return mapping.map(drop).ok_or_else(|| unknown("chunk"));
         }
         let allocation = lock(&self.objects).chunks.remove(&address);
         allocation.map(drop).ok_or_else(|| unknown("chunk"))
+    }
+
+    fn pinner(&self) -> Option<&Device> {
+        self.pinner.as_ref()
     }
 
     fn share_chunks(&self, _peer: u32) -> Result<()> {

@@ -116,3 +116,17 @@ fn a_hit_does_not_wait_for_another_threads_driver_call() {
         race(&[&wait_with_every_other_lock, &hit]);
     });
 }
+
+#[test]
+fn chunks_that_a_capture_catches_on_their_way_out_are_used_again() {
+    explore(&["mode=chunks"], |rig| {
+        let (stream, capture) = (rig.pool.device().create_stream().unwrap(), std::sync::OnceLock::new());
+        let fill = || drop([(); 4].map(|()| rig.pool.alloc(PAGE, &stream).unwrap()));
+        fill();
+        let announce = || drop(capture.set(rig.pool.arena().unwrap().begin_capture(None).unwrap()));
+        race(&[&|| _ = rig.pool.trim().unwrap(), &announce]);
+        fill();
+        // One may have been caught at the driver's door.
+        assert!(rig.pool.stats().held_bytes <= 5 * PAGE);
+    });
+}
