@@ -147,15 +147,13 @@ impl State {
     /// Page sizes that cover `missing` bytes, going past that only as far as `allowance`, and not at all once the
     /// budget is spent.
     fn pages_for(&self, core: &Core, terms: &Terms, missing: u64, allowance: u64) -> Vec<u64> {
-        let granule = core.granule;
+        let (granule, peak) = (core.granule, self.peak_with(terms.bytes));
         let (base, inner) = match terms.class {
             Class::Small => (granule, granule),
-            Class::Large => {
-                (policy::base_page(self.peak_with(terms.bytes), granule), policy::inner_page(terms.len, granule))
-            }
+            Class::Large => (policy::base_page(peak, granule), policy::inner_page(terms.len, granule)),
         };
         let least = missing.next_multiple_of(granule);
-        let is_past_budget = core.tally.held() + least > policy::budget(self.peak_with(terms.bytes));
+        let is_past_budget = core.tally.held() + least > policy::budget(peak);
         let most = if terms.frugal || is_past_budget { least } else { least.max(allowance - allowance % granule) };
         let (mut pages, mut covered) = (Vec::new(), 0);
         while covered < least {

@@ -131,7 +131,7 @@ impl<T: Pod> Synced<T> {
         stream: &Stream,
     ) -> Result<DeviceGuard<'static, T>> {
         let claim = self.claim(access, bounds(range), Place::Device(pool, stream), Cow::Owned(self.state.clone()))?;
-        Ok(DeviceGuard { claim, stream: stream.clone(), thread: stream.only_thread() })
+        Ok(DeviceGuard::new(claim, stream))
     }
 }
 
@@ -211,7 +211,7 @@ impl<T: Pod> Synced<T> {
 
     fn borrow_on(&self, access: Access, range: Bounds, pool: &Pool, stream: &Stream) -> Result<DeviceGuard<'_, T>> {
         let claim = self.borrow(access, range, Place::Device(pool, stream))?;
-        Ok(DeviceGuard { claim, stream: stream.clone(), thread: stream.only_thread() })
+        Ok(DeviceGuard::new(claim, stream))
     }
 
     fn claim<'a>(

@@ -174,10 +174,16 @@ impl<T: Pod> Deref for HostGuard<T> {
 /// ```
 #[derive(Debug)]
 pub struct DeviceGuard<'a, T> {
-    pub(super) claim: Claim<'a, T>,
-    pub(super) stream: Stream,
+    claim: Claim<'a, T>,
+    stream: Stream,
     /// The only thread on which `stream` is the one that the guard was taken on, if there is one.
-    pub(super) thread: Option<std::thread::ThreadId>,
+    thread: Option<std::thread::ThreadId>,
+}
+
+impl<'a, T> DeviceGuard<'a, T> {
+    pub(super) fn new(claim: Claim<'a, T>, stream: &Stream) -> Self {
+        Self { claim, stream: stream.clone(), thread: stream.only_thread() }
+    }
 }
 
 impl<T: Pod> DeviceGuard<'_, T> {

@@ -116,7 +116,7 @@ impl Soak {
         for turn in (0..).take_while(|_| self.is_running()) {
             sleep(Duration::from_secs_f64(self.tide_seconds().min(10.0) / 100.0));
             self.copy_stats();
-            // This releases pinned memory, whose mean would swing from tide to tide if it came at any moment.
+            // Once a tide, so that every tide releases pinned memory at the same point and their means compare.
             if self.elapsed() > f64::from(tides) * self.tide_seconds() {
                 tides += 1;
                 let compacted = self.host.compact(Some(self.options.limit / 16));
