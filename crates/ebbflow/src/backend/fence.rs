@@ -104,7 +104,16 @@ impl Device {
     pub(crate) fn fence_all_streams(&self) -> Result<Option<Fence>> {
         self.check_process()?;
         let _no_announcement = lock(&self.shared.announcing);
-        if self.is_capturing() { Ok(None) } else { self.record(None).map(Some) }
+        if self.is_capturing() {
+            return Ok(None);
+        }
+        match self.record(None) {
+            Err(crate::Error::Unsupported(_)) => {
+                self.call(|backend| backend.wait_for_all_streams())?;
+                self.record(Some(0)).map(Some)
+            }
+            fence => fence.map(Some),
+        }
     }
 
     pub(crate) fn captures_begun(&self) -> u64 {

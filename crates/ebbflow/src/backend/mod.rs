@@ -144,8 +144,13 @@ pub(crate) trait Backend: Send + Sync {
 
     fn create_event(&self) -> Result<RawEvent>;
     fn destroy_event(&self, event: RawEvent) -> Result<()>;
-    /// Marks the end of the work now on `stream`, or on all streams (not allowed during any capture).
+    /// Marks the end of the work now on `stream`, or on all streams. The latter is not allowed during any capture,
+    /// and is [`Error::Unsupported`] on a driver that can only wait for them.
     fn record(&self, event: RawEvent, stream: Option<RawStream>) -> Result<()>;
+    /// Blocks the host until the work now on all streams is done. Only a driver that cannot mark that needs it.
+    fn wait_for_all_streams(&self) -> Result<()> {
+        Err(Error::Unsupported(format!("{} cannot wait for all its streams", self.info().name)))
+    }
     fn has_passed(&self, event: RawEvent) -> Result<bool>;
     /// Blocks the host.
     fn wait_on_host(&self, event: RawEvent) -> Result<()>;
@@ -154,6 +159,11 @@ pub(crate) trait Backend: Send + Sync {
     fn wait_on_stream(&self, event: RawEvent, stream: RawStream) -> Result<()>;
 
     fn run_on_host(&self, job: HostJob, stream: RawStream) -> Result<()>;
+    /// Runs `job`, which must not call the device, on any thread once the graph that `stream` is capturing, its copies
+    /// and their launches are all gone.
+    fn run_after_graph(&self, _job: HostJob, _stream: RawStream) -> Result<()> {
+        Err(Error::Unsupported(format!("{} cannot tell when a graph is destroyed", self.info().name)))
+    }
 
     /// # Safety
     /// The ranges must stay allocated until the work ends, and all other use of them must be ordered before

@@ -162,6 +162,14 @@ impl Stream {
         self.device().call(|backend| backend.run_on_host(job, self.raw()))
     }
 
+    /// Runs `job` once the graph that this stream is capturing, its copies and their launches are all gone. The job
+    /// runs on any thread, and must not call into the device or drop anything of ebbflow's. If this fails, it runs at
+    /// once or never. CUDA only. Does not block.
+    pub fn run_after_graph(&self, job: impl FnOnce() + Send + 'static) -> Result<()> {
+        let job = Box::new(move || drop(catch_unwind(AssertUnwindSafe(job))));
+        self.device().call(|backend| backend.run_after_graph(job, self.raw()))
+    }
+
     pub(crate) fn is_borrowed(&self) -> bool {
         matches!(self.0.life, Life::Borrowed | Life::Refused(_))
     }

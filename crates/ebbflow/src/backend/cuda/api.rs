@@ -118,8 +118,12 @@ functions! {
     cuStreamGetId(Handle, *mut u64);
     cuStreamIsCapturing(Handle, *mut c_int);
     cuStreamGetCaptureInfo_v2(Handle, *mut c_int, *mut u64, *mut Handle, *mut Handle, *mut usize);
+    cuStreamGetGreenCtx(Handle, *mut Handle);
     cuStreamSynchronize(Handle);
     cuStreamWaitEvent(Handle, Handle, c_uint);
+    cuUserObjectCreate(*mut Handle, *mut c_void, unsafe extern "system" fn(*mut c_void), c_uint, c_uint);
+    cuUserObjectRelease(Handle, c_uint);
+    cuGraphRetainUserObject(Handle, Handle, c_uint, c_uint);
     cuEventCreate(*mut Handle, c_uint);
     cuEventDestroy_v2(Handle);
     cuEventRecord(Handle, Handle);

@@ -6,8 +6,10 @@
 #[cfg(feature = "cudarc")]
 pub(crate) mod adopted;
 mod api;
+mod callbacks;
 mod context;
 mod discover;
+mod events;
 mod kernels;
 mod paging;
 mod pinning;
@@ -21,7 +23,7 @@ use crate::{DeviceInfo, Result};
 use api::{CAPTURE_IMPLICIT, NOT_READY, PEER_ACCESS_ALREADY_ENABLED, driver};
 use context::Context;
 use std::any::Any;
-use std::ffi::{c_int, c_uint, c_void};
+use std::ffi::{c_int, c_uint};
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -141,18 +143,13 @@ impl Backend for Cuda {
     }
 
     fn record(&self, event: RawEvent, stream: Option<RawStream>) -> Result<()> {
+        events::record(&self.context, event, stream)
+    }
+
+    fn wait_for_all_streams(&self) -> Result<()> {
         let context = self.context.enter()?;
-        let api = context.api;
-        // SAFETY: the handles are valid and of one context.
-        unsafe {
-            match stream {
-                Some(stream) => driver!(api, cuEventRecord(event, stream)),
-                None if api.cuCtxRecordEvent.is_some() => driver!(api, cuCtxRecordEvent(context.handle, event)),
-                // Before CUDA 12.5 the only way to be after all streams is to wait for them.
-                None => driver!(api, cuCtxSynchronize()).and_then(|_| driver!(api, cuEventRecord(event, 0))),
-            }
-        }
-        .map(drop)
+        // SAFETY: takes no pointer.
+        unsafe { driver!(context.api, cuCtxSynchronize()) }.map(drop)
     }
 
     fn has_passed(&self, event: RawEvent) -> Result<bool> {
@@ -180,14 +177,11 @@ impl Backend for Cuda {
     }
 
     fn run_on_host(&self, job: HostJob, stream: RawStream) -> Result<()> {
-        unsafe extern "system" fn run(job: *mut c_void) {
-            // SAFETY: this is the box leaked below, and outside a graph the driver calls back once.
-            (unsafe { Box::from_raw(job.cast::<HostJob>()) })();
-        }
-        let context = self.context.enter()?;
-        let job = Box::into_raw(Box::new(job));
-        // SAFETY: the stream is valid. On failure the job is leaked, since it may have been queued even so.
-        unsafe { driver!(context.api, cuLaunchHostFunc(stream, run, job.cast())) }.map(drop)
+        callbacks::in_stream_order(&self.context.enter()?, job, stream)
+    }
+
+    fn run_after_graph(&self, job: HostJob, stream: RawStream) -> Result<()> {
+        callbacks::after_graph(&self.context.enter()?, job, stream)
     }
 
     unsafe fn enqueue(&self, work: Work, stream: RawStream) -> Result<()> {
