@@ -3,7 +3,7 @@
 use crate::codes::*;
 use crate::driver::driver;
 use crate::memory::Origin;
-use crate::thread;
+use crate::{quirks, thread};
 use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::sync::OnceLock;
 
@@ -68,6 +68,7 @@ fn start() -> u32 {
         Some((call, code)) => call.parse().ok().zip(code.parse().ok()),
         None => text.parse().ok().zip(Some(UNKNOWN)),
     });
+    quirks::CHOSEN.get_or_init(|| setting("EBBFLOW_STANDIN_QUIRKS", quirks::parse).unwrap_or_default());
     let mut driver = driver();
     driver.devices.iter_mut().for_each(|device| device.memory = memory);
     driver.plan.failure = failure;

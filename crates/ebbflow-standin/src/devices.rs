@@ -2,6 +2,7 @@
 
 use crate::codes::*;
 use crate::driver::driver;
+use crate::quirks::Quirk;
 use std::ffi::{c_char, c_int};
 
 pub const COUNT: usize = 2;
@@ -55,6 +56,7 @@ entries! {
     }
 
     fn cuDeviceGetPCIBusId(out: *mut c_char, room: c_int, device: c_int) {
+        require(!Quirk::NoNumaNode.is_on(), NOT_SUPPORTED)?;
         let slot = format!("FFFF:FF:{:02X}.0", index(device)?);
         // SAFETY: the caller says how much room there is.
         unsafe { put_text(out, room, &slot) }
@@ -75,6 +77,11 @@ entries! {
             75 => 9,
             // Unified addresses, managed memory, pinned memory in place, pages, their descriptors, and RDMA.
             41 | 83 | 89 | 91 | 102 | 103 | 110 => 1,
+            18 => Quirk::Integrated.is_on().into(),
+            // Whether host memory can be registered.
+            99 => (!Quirk::NoHostRegister.is_on()).into(),
+            // The host's nearest NUMA node.
+            134 if Quirk::NoNumaNode.is_on() => -1,
             1..150 => 0,
             _ => return Err(INVALID_VALUE.into()),
         };

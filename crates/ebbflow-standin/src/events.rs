@@ -3,6 +3,7 @@
 use crate::codes::*;
 use crate::driver::{Driver, block_until, driver};
 use crate::graphs::Node;
+use crate::quirks::Quirk;
 use ebbflow::sim::engine::Point;
 use std::ffi::c_uint;
 
@@ -64,6 +65,7 @@ entries! {
     }
 
     fn cuCtxRecordEvent(context: Handle, event: Handle) {
+        require(!Quirk::NoContextFence.is_on(), NOT_SUPPORTED)?;
         let mut driver = driver();
         driver.check_context(event, context)?;
         driver.event(event)?.mark = Mark::At(driver.end_of_context(context)?);

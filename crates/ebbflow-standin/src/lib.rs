@@ -26,5 +26,6 @@ mod graphs;
 mod kernels;
 mod memory;
 mod pages;
+mod quirks;
 mod streams;
 mod thread;

@@ -4,17 +4,21 @@ use crate::codes::*;
 use crate::contexts;
 use crate::devices::COUNT;
 use crate::driver::{Driver, driver};
+use crate::quirks::Quirk;
 use std::ffi::{c_int, c_uint, c_void};
 
 /// Device `n` makes its copies as user `COPIERS + n`, which reaches every chunk with no peer access.
 pub const COPIERS: u32 = COUNT as u32;
 const DEVICE_ORDINAL: c_int = 9;
+/// The most that an integrated device calls free. The page cache has the rest, and yields it on demand.
+const OUTSIDE_PAGE_CACHE: u64 = 64 << 20;
 
 pub struct Mapping {
     pub len: u64,
     pub device: usize,
     /// The context that allocated it, unless it is a page's.
     pub chunk_of: Option<Handle>,
+    pub is_rdma: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -73,7 +77,7 @@ impl Driver {
     }
 
     pub fn unmap(&mut self, address: u64) -> Result {
-        let Mapping { len, device, chunk_of } = self.mappings.remove(&address).ok_or(INVALID_VALUE)?;
+        let Mapping { len, device, chunk_of, .. } = self.mappings.remove(&address).ok_or(INVALID_VALUE)?;
         self.crediting(device, |driver| Ok(driver.engine.unmap(address, len)?))?;
         Ok(chunk_of.map_or(Ok(()), |_| self.engine.unreserve(address, len))?)
     }
@@ -134,7 +138,8 @@ entries! {
     fn cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) {
         let driver = driver();
         let device = &driver.devices[driver.current_device()?];
-        put(free, (device.memory - device.used) as usize)?;
+        let most = if Quirk::Integrated.is_on() { OUTSIDE_PAGE_CACHE } else { u64::MAX };
+        put(free, most.min(device.memory - device.used) as usize)?;
         put(total, device.memory as usize)
     }
 
@@ -150,7 +155,7 @@ entries! {
         driver.engine.map(address, len, page, true)?;
         driver.engine.grant(address, len, &users)?;
         driver.engine.release_page(page)?;
-        driver.mappings.insert(address, Mapping { len, device, chunk_of: Some(context) });
+        driver.mappings.insert(address, Mapping { len, device, chunk_of: Some(context), is_rdma: false });
         put(out, address)
     }
 
@@ -183,6 +188,7 @@ entries! {
     }
 
     fn cuMemHostRegister_v2(address: u64, len: usize, flags: c_uint) {
+        require(!Quirk::NoHostRegister.is_on() && !Quirk::HostRegisterRefused.is_on(), NOT_SUPPORTED)?;
         let mut driver = driver();
         let end = address.checked_add(len as u64).filter(|_| address > 0 && len > 0 && flags < 16);
         let before = driver.host_ranges.range(..end.ok_or(INVALID_VALUE)?).next_back();

@@ -4,6 +4,7 @@ use crate::codes::*;
 use crate::devices::index;
 use crate::driver::{Driver, driver};
 use crate::memory::{COPIERS, Mapping};
+use crate::quirks::Quirk;
 use std::ffi::c_int;
 use std::fs::File;
 use std::os::fd::{FromRawFd, IntoRawFd};
@@ -19,6 +20,7 @@ pub struct Page {
     physical: u64,
     device: usize,
     is_exportable: bool,
+    is_rdma: bool,
 }
 
 /// `CUmemLocation`
@@ -110,9 +112,11 @@ entries! {
     fn cuMemCreate(out: Out<Handle>, len: usize, properties: Option<&Properties>, flags: u64) {
         let properties = properties.filter(|_| flags == 0 && out.is_some()).ok_or(INVALID_VALUE)?;
         let (mut driver, device, len) = (driver(), properties.device()?, check_granular(0, len)?);
+        require(!Quirk::PagesRefused.is_on(), NOT_SUPPORTED)?;
         driver.charge(device, len)?;
         let physical = driver.engine.create_page(len);
-        put(out, driver.add_page(Page { physical, device, is_exportable: properties.handle_types != 0 }))
+        let (is_exportable, is_rdma) = (properties.handle_types != 0, properties.flags[1] != 0);
+        put(out, driver.add_page(Page { physical, device, is_exportable, is_rdma }))
     }
 
     fn cuMemRelease(handle: Handle) {
@@ -126,15 +130,17 @@ entries! {
         let (page, len) = (driver.page(handle)?, check_granular(address, len)?);
         require(flags == 0, INVALID_VALUE)?;
         require(offset == 0, NOT_SUPPORTED)?;
+        require(!(page.is_rdma && Quirk::RdmaMapRefused.is_on()), INVALID_VALUE)?;
         driver.engine.map(address, len, page.physical, false)?;
-        driver.mappings.insert(address, Mapping { len, device: page.device, chunk_of: None });
+        driver.mappings.insert(address, Mapping { len, device: page.device, chunk_of: None, is_rdma: page.is_rdma });
         Ok(())
     }
 
     fn cuMemSetAccess(address: u64, len: usize, access: *const Access, count: usize) {
         let mut driver = driver();
         require(!access.is_null() && count > 0, INVALID_VALUE)?;
-        driver.whole_mappings(address, len)?;
+        let has_rdma = driver.whole_mappings(address, len)?.iter().any(|start| driver.mappings[start].is_rdma);
+        require(!(Quirk::PageAccessRefused.is_on() || has_rdma && Quirk::RdmaAccessRefused.is_on()), UNKNOWN)?;
         // SAFETY: the caller gives `count` descriptors.
         for access in unsafe { std::slice::from_raw_parts(access, count) } {
             let device = access.location.device()? as u32;
@@ -172,6 +178,6 @@ entries! {
         require(process == u64::from(std::process::id()), NOT_SUPPORTED)?;
         let device = index(device as c_int)?;
         driver.engine.open_page(physical).map_err(|_| INVALID_VALUE)?;
-        put(out, driver.add_page(Page { physical, device, is_exportable: true }))
+        put(out, driver.add_page(Page { physical, device, is_exportable: true, is_rdma: false }))
     }
 }
