@@ -77,12 +77,10 @@ class Block:
     """Device memory, freed when this is collected or by `free`.
 
     With `stream=None` the memory is idle, and its free waits for all streams. Otherwise `stream` is a handle that
-    is valid now, and `owner`, if given, keeps it valid and is held until the free.
+    is valid now. The block then keeps the rule of that library's own allocator.
     """
 
-    def __new__(
-        cls, library: _Library, device: int, size: int, stream: int | None = None, owner: object = None
-    ) -> Block: ...
+    def __new__(cls, library: _Library, device: int, size: int, stream: int | None = None) -> Block: ...
     @property
     def address(self) -> int: ...
     @property

@@ -1,7 +1,7 @@
 //! Pinned memory as a Python object, for NumPy and CuPy.
 
 use crate::detached::Detached;
-use crate::runtime::{self, lock};
+use crate::runtime::{self, Library, lock};
 use crate::{pinned, synced, without_gil};
 use ebbflow::{Error, HostBlock, Result};
 use pyo3::prelude::*;
@@ -80,7 +80,8 @@ impl PinnedBlock {
     #[pyo3(signature = (size, tracked = false))]
     fn new(py: Python<'_>, size: u64, tracked: bool) -> PyResult<Self> {
         let block = without_gil(py, || {
-            let pool = pinned::pool()?;
+            // Only CuPy tracks the transfers on its blocks.
+            let pool = if tracked { pinned::pool_for(Library::Cupy, None)? } else { pinned::pool()? };
             if !tracked {
                 free_retired()?;
             }

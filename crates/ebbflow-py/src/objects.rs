@@ -3,15 +3,13 @@
 use crate::detached::Detached;
 use crate::runtime::{Counted, Gpu, Library, lock};
 use crate::{to_python, without_gil};
-use ebbflow::{Capture, Stream};
+use ebbflow::Capture;
 use pyo3::prelude::*;
 use std::sync::Mutex;
 
 struct Held {
-    block: ebbflow::Block,
+    _block: ebbflow::Block,
     _counted: Counted,
-    /// The stream, if it is known to be valid at the free, and the object that keeps it so.
-    stream: Option<(Stream, Py<PyAny>)>,
 }
 
 /// Device memory, freed when this is collected or by `free`.
@@ -27,35 +25,26 @@ pub struct Block {
 #[pymethods]
 impl Block {
     #[new]
-    #[pyo3(signature = (library, device, size, stream = None, owner = None))]
-    fn new(
-        py: Python<'_>,
-        library: &str,
-        device: u32,
-        size: u64,
-        stream: Option<usize>,
-        owner: Option<Py<PyAny>>,
-    ) -> PyResult<Self> {
+    #[pyo3(signature = (library, device, size, stream = None))]
+    fn new(py: Python<'_>, library: &str, device: u32, size: u64, stream: Option<usize>) -> PyResult<Self> {
         let library = Library::named(library).map_err(to_python)?;
-        let (block, counted, stream) = without_gil(py, || {
+        let (block, counted) = without_gil(py, || {
             let gpu = Gpu::for_allocating(device)?;
-            // SAFETY: the caller says that the handle is valid now, and it is used again only if it has an owner.
-            let stream = stream.map(|handle| unsafe { gpu.stream(handle, false) });
+            // SAFETY: the caller says that the handle is valid now, and it is not used again.
+            let stream = stream.map(|handle| unsafe { gpu.strict_stream(library, handle, false) });
             let block =
                 stream.as_ref().map_or_else(|| gpu.pool.alloc_idle(size), |stream| gpu.pool.alloc(size, stream))?;
             let counted = gpu.count(library, &block);
-            Ok((block, counted, stream))
+            Ok((block, counted))
         })?;
         let address = block.address();
-        Ok(Self { address, size, held: Mutex::new(Some(Held { block, _counted: counted, stream: stream.zip(owner) })) })
+        Ok(Self { address, size, held: Mutex::new(Some(Held { _block: block, _counted: counted })) })
     }
 
     /// Frees the memory now. Repeating it does nothing.
     fn free(&self, py: Python<'_>) {
-        let Some(Held { block, stream, _counted }) = lock(&self.held).take() else { return };
-        let on = stream.as_ref().map(|(stream, _)| stream);
-        // A block is freed even if this fails, and then waits for all streams.
-        let _ = py.detach(|| on.map_or(Ok(()), move |stream| block.free_on(stream)));
+        let held = lock(&self.held).take();
+        py.detach(|| drop(held));
     }
 }
 

@@ -4,6 +4,7 @@ use crate::unforked::Unforked;
 use ebbflow::sim::{Sim, SimConfig};
 use ebbflow::{Amount, Block, Config, Device, Error, Mode, Pool, Result, Stats, Stream};
 use std::collections::BTreeMap;
+use std::num::NonZeroU8;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -18,6 +19,11 @@ pub enum Library {
 
 impl Library {
     pub const ALL: [(Self, &str); 3] = [(Self::Torch, "torch"), (Self::Cupy, "cupy"), (Self::Numba, "numba")];
+
+    /// What tells its strict streams and pinned blocks from those of the others.
+    pub fn number(self) -> NonZeroU8 {
+        NonZeroU8::MIN.saturating_add(self as u8)
+    }
 
     pub fn named(name: &str) -> Result<Self> {
         let found = Self::ALL.into_iter().find(|(_, known)| *known == name);
@@ -44,8 +50,8 @@ pub struct Gpu {
     pub usage: [Usage; 3],
     /// The live and held peaks from before PyTorch last reset them.
     earlier_peaks: [AtomicU64; 2],
-    /// Streams that are never destroyed, by handle.
-    lasting_streams: Mutex<BTreeMap<usize, Stream>>,
+    /// Streams that are never destroyed, by handle, and as each library allocates on them.
+    lasting_streams: Mutex<BTreeMap<(usize, Option<Library>), Stream>>,
 }
 
 struct Settings {
@@ -160,14 +166,15 @@ impl Gpu {
         config.mode = settings.mode.or(config.mode);
         config.limit = settings.limit(ordinal, device.info().total_memory, configured_limit);
         let pool = Pool::with_config(&device, &config)?;
-        Ok(slot.set(Self {
+        let gpu = slot.set(Self {
             pool,
             ordinal,
             configured_limit,
             usage: Default::default(),
             earlier_peaks: Default::default(),
             lasting_streams: Mutex::default(),
-        }))
+        });
+        crate::pinned::follow_gpus().map(|()| gpu)
     }
 
     fn apply_caps(&self) -> Result<()> {
@@ -191,15 +198,32 @@ impl Gpu {
     /// `handle` is a stream of this GPU: for good if `lasting`, and otherwise whenever the result is used.
     pub unsafe fn stream(&self, handle: usize, lasting: bool) -> Stream {
         let mut known = lock(&self.lasting_streams);
-        match known.get(&handle) {
+        match known.get(&(handle, None)) {
             Some(stream) => stream.clone(),
-            None if lasting => {
+            None if lasting || handle == 0 => {
                 // SAFETY: the caller says that it is never destroyed.
-                known.entry(handle).or_insert(unsafe { Stream::adopt(self.pool.device(), handle, ()) }).clone()
+                known.entry((handle, None)).or_insert(unsafe { Stream::adopt(self.pool.device(), handle, ()) }).clone()
             }
             // SAFETY: passed on to the caller.
             None => unsafe { Stream::borrow(self.pool.device(), handle) },
         }
+    }
+
+    /// The same stream for `library` to allocate on, under the rule of its own allocator.
+    ///
+    /// # Safety
+    /// As for [`Gpu::stream`].
+    pub unsafe fn strict_stream(&self, library: Library, handle: usize, lasting: bool) -> Stream {
+        if let Some(stream) = lock(&self.lasting_streams).get(&(handle, Some(library))) {
+            return stream.clone();
+        }
+        // SAFETY: passed on to the caller.
+        let strict = unsafe { self.stream(handle, lasting) }.strict(library.number());
+        let mut known = lock(&self.lasting_streams);
+        if known.contains_key(&(handle, None)) {
+            known.entry((handle, Some(library))).or_insert_with(|| strict.clone());
+        }
+        strict
     }
 
     /// Statistics whose peaks cover the life of the process.

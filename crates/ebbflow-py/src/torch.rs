@@ -84,7 +84,8 @@ extern "C" fn alloc(request: &Request, lease: &mut Option<Box<Lease>>, address: 
     guarded(|| {
         let gpu = Gpu::for_allocating(request.device)?;
         // SAFETY: see the module's rule. A borrowed stream is not used after this call.
-        let (stream, arena) = unsafe { (gpu.stream(request.stream, request.lasting), request.arena.as_ref()) };
+        let (stream, arena) =
+            unsafe { (gpu.strict_stream(Library::Torch, request.stream, request.lasting), request.arena.as_ref()) };
         let block = match (arena, request.address) {
             (None, _) => gpu.pool.alloc(request.bytes, &stream),
             (Some(arena), 0) => arena.alloc(request.bytes, &stream),
@@ -214,7 +215,7 @@ extern "C" fn import(
 
 extern "C" fn pin(device: u32, bytes: u64, out: &mut Option<Box<HostBlock>>, address: &mut *mut u8) -> c_int {
     guarded(|| {
-        let block = pinned::pool_near(|| device)?.alloc(bytes)?;
+        let block = pinned::pool_for(Library::Torch, Some(device))?.alloc(bytes)?;
         *address = block.as_ptr();
         *out = Some(Box::new(block));
         Ok(())

@@ -101,10 +101,8 @@ def cap(size: int | None, fraction: float | None) -> int | str | None:
 
 def _allocate(device: int, size: int) -> _native.Block:
     stream = cuda.get_current_stream(device)
-    # An ExternalStream does not keep its handle valid.
-    owner = None if isinstance(stream, cuda.ExternalStream) else stream
     try:
-        return _native.Block("cupy", device, size, stream.ptr or _NULL_STREAM, owner)
+        return _native.Block("cupy", device, size, stream.ptr or _NULL_STREAM)
     except _native.Error as error:
         if "capture was not announced" in str(error):
             raise _native.Error(

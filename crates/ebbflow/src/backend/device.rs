@@ -3,6 +3,7 @@
 use super::fence::GraphLife;
 use super::memory::Tally;
 use super::staging::Staging;
+use super::stream::WeakStream;
 use super::{Backend, PageFeatures, RawEvent, cuda, host, lock, process};
 use crate::sync::{Arc, Mutex, Weak, assert_no_spin_lock};
 use crate::{Error, Result};
@@ -89,6 +90,10 @@ pub(super) struct Shared {
     pub captures: AtomicUsize,
     /// Held while fencing all streams, so that no capture is announced meanwhile.
     pub announcing: Mutex<()>,
+    /// Streams that other libraries may capture on without announcing it.
+    pub watched_streams: Mutex<Vec<WeakStream>>,
+    /// Whether the driver has turned out to have no fence on all streams.
+    pub cannot_mark_all: AtomicBool,
     /// The captures so far whose graphs may still be launched, each with its number.
     pub graphs: Mutex<Vec<(u64, GraphLife)>>,
     pub captures_begun: AtomicU64,
@@ -122,6 +127,8 @@ impl Device {
             page_features: Mutex::new(backend.paging().map(|paging| paging.features()).unwrap_or_default()),
             captures: AtomicUsize::new(0),
             announcing: Mutex::new(()),
+            watched_streams: Mutex::default(),
+            cannot_mark_all: AtomicBool::new(false),
             graphs: Mutex::default(),
             captures_begun: AtomicU64::new(0),
             staging: Staging::default(),

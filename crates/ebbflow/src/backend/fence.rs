@@ -1,18 +1,33 @@
 //! Points in a stream, and the care that graph capture needs around them.
 
-use super::stream::StreamKey;
+use super::stream::{StreamKey, WeakStream};
 use super::{CaptureState, RawEvent, RawStream, lock};
-use crate::{Device, Result};
+use crate::{Device, DeviceKind, Error, Result};
 use std::fmt;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, OnceLock, Weak};
+
+/// Whether the host may be blocked.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Blocking {
+    Never,
+    Allowed,
+}
 
 struct Event {
     device: Device,
     raw: RawEvent,
     /// Its stream, if that is known, and two ticks of a clock between which it was recorded.
     place: OnceLock<(StreamKey, Range<u64>)>,
+    /// Fences of other devices that have to pass too.
+    others: OnceLock<Vec<Fence>>,
+}
+
+impl Event {
+    fn wait(&self) -> Result<()> {
+        self.device.call(|backend| backend.wait_on_host(self.raw))
+    }
 }
 
 impl Drop for Event {
@@ -31,12 +46,17 @@ pub struct Fence(Arc<Event>);
 impl Fence {
     /// Whether all work before the fence is done. Does not block.
     pub fn has_passed(&self) -> Result<bool> {
-        self.device().call(|backend| backend.has_passed(self.0.raw))
+        self.events()
+            .try_fold(true, |passed, event| Ok(passed && event.device.call(|backend| backend.has_passed(event.raw))?))
     }
 
     /// Blocks the host until all work before the fence is done.
     pub fn wait(&self) -> Result<()> {
-        self.device().call(|backend| backend.wait_on_host(self.0.raw))
+        self.events().try_for_each(Event::wait)
+    }
+
+    fn events(&self) -> impl Iterator<Item = &Event> {
+        std::iter::once(self).chain(self.0.others.get().into_iter().flatten()).map(|fence| &*fence.0)
     }
 
     pub(crate) fn device(&self) -> &Device {
@@ -56,7 +76,12 @@ impl Fence {
 
     /// Makes later work on `stream` wait for this fence.
     pub(crate) fn hold_back(&self, stream: RawStream) -> Result<()> {
-        self.device().call(|backend| backend.wait_on_stream(self.0.raw, stream))
+        let device = self.device();
+        let is_cuda = |device: &Device| device.info().kind == DeviceKind::Cuda;
+        self.events().try_for_each(|event| match event.device == *device || is_cuda(device) && is_cuda(&event.device) {
+            true => device.call(|backend| backend.wait_on_stream(event.raw, stream)),
+            false => event.wait(),
+        })
     }
 }
 
@@ -84,36 +109,89 @@ impl Device {
     fn record(&self, stream: Option<RawStream>) -> Result<Fence> {
         let spare = lock(&self.shared.spare_events).pop();
         let raw = spare.map_or_else(|| self.call(|backend| backend.create_event()), Ok)?;
-        let fence = Fence(Arc::new(Event { device: self.clone(), raw, place: OnceLock::new() }));
+        let fence =
+            Fence(Arc::new(Event { device: self.clone(), raw, place: OnceLock::new(), others: OnceLock::new() }));
         self.call(|backend| backend.record(raw, stream))?;
         Ok(fence)
     }
 
     /// A fence on `stream`, or `None` if a capture rules that out.
     pub(crate) fn fence_stream(&self, stream: RawStream) -> Result<Option<Fence>> {
-        let runs = || Ok::<_, crate::Error>(self.call(|backend| backend.capture_state(stream))? == CaptureState::None);
+        let runs = || Ok::<_, Error>(self.call(|backend| backend.capture_state(stream))? == CaptureState::None);
         if !runs()? {
             return Ok(None);
         }
-        let fence = self.record(Some(stream))?;
+        let fence = match self.record(Some(stream)) {
+            Err(Error::Unsupported(_)) => return self.fence_all_streams(),
+            fence => fence?,
+        };
         // Another thread may have begun capturing in between, and polling a captured event ruins the capture.
         Ok(runs()?.then_some(fence))
     }
 
-    /// A fence after all streams, or `None` while a capture is announced.
+    /// A fence after all streams, or `None` during a capture. Blocks the host on a driver that has no such fence.
     pub(crate) fn fence_all_streams(&self) -> Result<Option<Fence>> {
+        self.fence_device(Blocking::Allowed)
+    }
+
+    /// A fence after all streams of this device and of `peers`, or `None` if a capture or `blocking` rules that out.
+    pub(crate) fn fence_with(&self, peers: &[Device], blocking: Blocking) -> Result<Option<Fence>> {
+        let Some(fence) = self.fence_device(blocking)? else { return Ok(None) };
+        let mut others = Vec::with_capacity(peers.len());
+        for peer in peers {
+            match peer.fence_device(blocking) {
+                Ok(None) => return Ok(None),
+                // Its context is gone, and so is its work.
+                Err(Error::ShutDown) => {}
+                other => others.extend(other?),
+            }
+        }
+        fence.0.others.get_or_init(|| others);
+        Ok(Some(fence))
+    }
+
+    fn fence_device(&self, blocking: Blocking) -> Result<Option<Fence>> {
         self.check_process()?;
+        if !self.can_mark_all_streams() && blocking == Blocking::Never || self.sees_a_capture()? {
+            return Ok(None);
+        }
         let _no_announcement = lock(&self.shared.announcing);
         if self.is_capturing() {
             return Ok(None);
         }
-        match self.record(None) {
-            Err(crate::Error::Unsupported(_)) => {
-                self.call(|backend| backend.wait_for_all_streams())?;
-                self.record(Some(0)).map(Some)
+        if self.can_mark_all_streams() {
+            match self.record(None) {
+                Err(Error::Unsupported(_)) => self.shared.cannot_mark_all.store(true, Relaxed),
+                fence => return fence.map(Some),
             }
-            fence => fence.map(Some),
         }
+        if blocking == Blocking::Never {
+            return Ok(None);
+        }
+        self.call(|backend| backend.wait_for_all_streams())?;
+        // No other work is on this stream, so the fence has passed whatever is queued elsewhere from now on.
+        self.record(Some(self.create_stream()?.raw())).map(Some)
+    }
+
+    /// Whether a fence on all streams can be had without blocking, as far as is known.
+    pub(crate) fn can_mark_all_streams(&self) -> bool {
+        !self.shared.cannot_mark_all.load(Relaxed)
+    }
+
+    /// Has `stream` asked, before each fence on all streams, whether it is capturing.
+    pub(super) fn watch_for_captures(&self, stream: WeakStream) {
+        if self.check_process().is_ok() {
+            let mut watched = lock(&self.shared.watched_streams);
+            watched.retain(WeakStream::is_alive);
+            watched.push(stream);
+        }
+    }
+
+    fn sees_a_capture(&self) -> Result<bool> {
+        let watched: Vec<_> = lock(&self.shared.watched_streams).iter().filter_map(WeakStream::upgrade).collect();
+        watched
+            .iter()
+            .try_fold(self.is_capturing(), |sees, stream| Ok(sees || stream.capture_state(self)? != CaptureState::None))
     }
 
     pub(crate) fn captures_begun(&self) -> u64 {

@@ -5,15 +5,17 @@ use super::{CaptureState, RawStream};
 use crate::{Device, DeviceKind, Error, Fence, Result};
 use std::any::Any;
 use std::fmt;
+use std::num::NonZeroU8;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 
 const CUDA_LEGACY: RawStream = 1;
 const CUDA_PER_THREAD: RawStream = 2;
 
-/// What tells one stream from every other, since handles are reused. The low two bits say who numbered it.
+/// What tells one stream from every other, since handles are reused. The low two bits say who numbered it, and
+/// the top byte is the library of a strict stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct StreamKey(u64);
 
@@ -34,16 +36,34 @@ impl StreamKey {
     fn from_handle(raw: RawStream) -> Self {
         Self((raw as u64) << 2 | 3)
     }
+
+    /// Zero unless the stream is strict.
+    fn library(self) -> u8 {
+        (self.0 >> 56) as u8
+    }
+
+    fn with_library(self, library: u8) -> Self {
+        Self(self.0 << 8 >> 8 | u64::from(library) << 56)
+    }
+
+    /// The key of the stream itself, whichever library uses it.
+    pub fn plain(self) -> Self {
+        self.with_library(0)
+    }
+
+    /// Whether what is freed on the stream leaves it only after all streams. See [`Stream::strict`].
+    pub fn is_strict(self) -> bool {
+        self.library() != 0
+    }
 }
 
 enum Life {
     Created,
     /// Alive for as long as this is.
     Kept(#[expect(dead_code, reason = "only held")] Box<dyn Any + Send + Sync>),
-    /// Valid only during the calls that it is passed to.
-    Borrowed,
-    /// Adopted, but not accepted by the device. It acts as borrowed, so that each use asks again and says why.
-    Refused(#[expect(dead_code, reason = "only held")] Box<dyn Any + Send + Sync>),
+    /// Valid only during the calls that it is passed to. One that was adopted and that the device refused is too, so
+    /// that each use asks again and says why.
+    Borrowed(#[expect(dead_code, reason = "only held")] Option<Box<dyn Any + Send + Sync>>),
 }
 
 struct Inner {
@@ -61,6 +81,18 @@ struct Inner {
 /// stream does the pool notice an unannounced capture, and refuse to allocate.
 #[derive(Clone)]
 pub struct Stream(Arc<Inner>);
+
+pub(super) struct WeakStream(Weak<Inner>);
+
+impl WeakStream {
+    pub fn upgrade(&self) -> Option<Stream> {
+        self.0.upgrade().map(Stream)
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.0.strong_count() > 0
+    }
+}
 
 impl Device {
     /// A new stream that does not synchronise with the default one. Does not block.
@@ -94,7 +126,7 @@ impl Stream {
         }
         // OpenCL can fence only the queues that it has been shown.
         if device.info().kind == DeviceKind::OpenCl && device.call(|backend| backend.stream_id(raw)).is_err() {
-            return Self::new(device, raw, StreamKey::UNKNOWN, Life::Refused(Box::new(owner)));
+            return Self::new(device, raw, StreamKey::UNKNOWN, Life::Borrowed(Some(Box::new(owner))));
         }
         Self::new(device, raw, StreamKey::kept(unique_id()), Life::Kept(Box::new(owner)))
     }
@@ -107,14 +139,31 @@ impl Stream {
     /// a [`Buffer`](crate::Buffer) or [`Workspace`](crate::Workspace) on it is called.
     /// It need not be when a block or buffer is dropped.
     pub unsafe fn borrow(device: &Device, raw: usize) -> Self {
-        Self::special(device, raw).unwrap_or_else(|| Self::new(device, raw, StreamKey::UNKNOWN, Life::Borrowed))
+        Self::special(device, raw).unwrap_or_else(|| Self::new(device, raw, StreamKey::UNKNOWN, Life::Borrowed(None)))
+    }
+
+    /// This stream under the rule of PyTorch's and CuPy's own allocators, which their programs rely on without marking
+    /// anything. A freed block serves the same stream of the same `library` at once. It goes anywhere else, the driver
+    /// included, only after all work queued before the free has ended, on every stream of the device and of its peers.
+    ///
+    /// A request on the result never makes the stream wait. It blocks the host only when the alternative is to run out,
+    /// so busy streams each hold their own memory. Mark blocks with the plain stream. Does not block.
+    #[must_use]
+    pub fn strict(&self, library: NonZeroU8) -> Self {
+        let (key, owner) = (self.key().with_library(library.get()), Box::new(self.clone()));
+        if self.is_borrowed() {
+            return Self::new(self.device(), self.raw(), key, Life::Borrowed(Some(owner)));
+        }
+        let strict = Self::new(self.device(), self.raw(), key, Life::Kept(owner));
+        self.device().watch_for_captures(WeakStream(Arc::downgrade(&strict.0)));
+        strict
     }
 
     fn special(device: &Device, raw: RawStream) -> Option<Self> {
         match (device.info().kind, raw) {
             (_, 0) | (DeviceKind::Cuda | DeviceKind::Sim, CUDA_LEGACY) => Some(device.default_stream()),
             (DeviceKind::Cuda | DeviceKind::Sim, CUDA_PER_THREAD) => {
-                Some(Self::new(device, raw, StreamKey::UNKNOWN, Life::Borrowed))
+                Some(Self::new(device, raw, StreamKey::UNKNOWN, Life::Borrowed(None)))
             }
             _ => None,
         }
@@ -171,7 +220,7 @@ impl Stream {
     }
 
     pub(crate) fn is_borrowed(&self) -> bool {
-        matches!(self.0.life, Life::Borrowed | Life::Refused(_))
+        matches!(self.0.life, Life::Borrowed(_))
     }
 
     /// The calling thread, if the handle names another stream on every other.
@@ -205,11 +254,12 @@ impl Stream {
 
     /// The key that a borrowed handle stands for right now.
     pub(crate) fn ask_key(&self, via: &Device, state: CaptureState) -> Result<StreamKey> {
-        match state {
+        let key = match state {
             // Asking for the id would ruin the capture, and the handle cannot die during it.
-            CaptureState::Active(_) => Ok(StreamKey::from_handle(self.raw())),
-            _ => via.call(|backend| backend.stream_id(self.raw())).map(StreamKey::from_driver),
-        }
+            CaptureState::Active(_) => StreamKey::from_handle(self.raw()),
+            _ => StreamKey::from_driver(via.call(|backend| backend.stream_id(self.raw()))?),
+        };
+        Ok(key.with_library(self.key().library()))
     }
 }
 

@@ -13,6 +13,7 @@ pub use buffer::HostBuffer;
 
 use crate::{Amount, Config, Device, Error, Mode, Pool, Result, Stats, Stream};
 use std::fmt;
+use std::num::NonZeroU8;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use waiting::Waiting;
@@ -23,8 +24,6 @@ const PATIENCE: usize = 4;
 struct Shared {
     waiting: Waiting,
     pool: Pool,
-    /// Never has work. It gives the pool's blocks one lane.
-    stream: Stream,
     refusals: AtomicU64,
     /// Last, so that it outlasts the pool.
     pinner: Option<Arc<Pinner>>,
@@ -53,6 +52,8 @@ impl Drop for Pinner {
 #[derive(Clone)]
 pub struct HostPool {
     shared: Arc<Shared>,
+    /// Never has work. It gives this handle's blocks one lane.
+    stream: Stream,
     fallback: Option<Arc<HostPool>>,
     /// What collections hold, by address.
     #[cfg(feature = "allocator-api2")]
@@ -71,16 +72,19 @@ impl HostPool {
     pub fn pinned(device: &Device, config: &Config) -> Result<Self> {
         device.check_process()?;
         let source = Device::pinned_by(device);
-        Self::over(&source, Some(Arc::new(Pinner { device: device.clone(), source: source.clone() })), config)
+        let pool =
+            Self::over(&source, Some(Arc::new(Pinner { device: device.clone(), source: source.clone() })), config)?;
+        pool.used_by(device).map(|()| pool)
     }
 
     fn over(source: &Device, pinner: Option<Arc<Pinner>>, config: &Config) -> Result<Self> {
         // Settings meant for a GPU's pool should do here too.
         let config = Config { mode: config.mode.filter(|&mode| mode != Mode::Pages), record: None, ..config.clone() };
         let (pool, stream) = (Pool::with_config(source, &config)?, source.default_stream());
-        let shared = Shared { waiting: Waiting::default(), pool, stream, refusals: AtomicU64::new(0), pinner };
+        let shared = Shared { waiting: Waiting::default(), pool, refusals: AtomicU64::new(0), pinner };
         Ok(Self {
             shared: Arc::new(shared),
+            stream,
             fallback: None,
             #[cfg(feature = "allocator-api2")]
             lent: Arc::default(),
@@ -98,6 +102,20 @@ impl HostPool {
         self
     }
 
+    /// A handle that keeps the rule of [`Stream::strict`]: what it frees serves the same `library` at once, and anyone
+    /// else only after all work queued before the free, on each device that the pool is [used by](HostPool::used_by).
+    /// Does not block.
+    #[must_use]
+    pub fn strict(&self, library: NonZeroU8) -> Self {
+        Self { stream: self.stream.strict(library), ..self.clone() }
+    }
+
+    /// Says that work on `device` may use the blocks of [strict](HostPool::strict) handles. The device that a pool is
+    /// pinned for counts anyway. Does not block.
+    pub fn used_by(&self, device: &Device) -> Result<()> {
+        self.shared.pool.add_user(device)
+    }
+
     /// Allocates `bytes` that no transfer is using, aligned to 512. Zero bytes give an empty block.
     ///
     /// Blocks the host to pin or unpin memory, and for transfers on dropped blocks only when the alternative is to
@@ -107,7 +125,7 @@ impl HostPool {
     }
 
     pub(crate) fn alloc_aligned(&self, bytes: u64, alignment: u64) -> Result<HostBlock> {
-        match (self.shared.alloc(bytes, alignment), &self.fallback) {
+        match (self.shared.alloc(bytes, alignment, &self.stream), &self.fallback) {
             (Ok(block), _) => Ok(HostBlock::new(block, self.shared.clone())),
             (Err(Error::OutOfMemory(_) | Error::Driver(_) | Error::Unsupported(_)), Some(fallback)) => {
                 fallback.alloc_aligned(bytes, alignment)
@@ -155,13 +173,13 @@ impl HostPool {
 }
 
 impl Shared {
-    fn alloc(&self, bytes: u64, alignment: u64) -> Result<crate::Block> {
+    fn alloc(&self, bytes: u64, alignment: u64, stream: &Stream) -> Result<crate::Block> {
         self.pool.device().check_process()?;
         self.waiting.poll(PATIENCE);
         // Another thread may have freed the waiting blocks just after an attempt.
         let mut spare_attempt = true;
         loop {
-            let result = self.pool.alloc_aligned(bytes, alignment, &self.stream);
+            let result = self.pool.alloc_aligned(bytes, alignment, stream);
             let Err(Error::OutOfMemory(report)) = &result else { return result };
             let needed = report.live.saturating_sub(self.waiting.totals().1).saturating_add(bytes);
             let mut retry = || std::mem::take(&mut spare_attempt);

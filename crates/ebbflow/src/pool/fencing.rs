@@ -4,8 +4,9 @@ use super::Core;
 use super::heap::ArenaId;
 use super::lanes::Lane;
 use super::state::State;
+use crate::backend::fence::Blocking;
 use crate::backend::stream::StreamKey;
-use crate::{Fence, Result, Stream};
+use crate::{Device, Fence, Result, Stream};
 use std::collections::BTreeMap;
 
 /// Which frees to catch up on.
@@ -19,8 +20,14 @@ pub(super) enum Scope {
     Everything,
 }
 
-/// The arena and the stream of a request.
-type Asker = (ArenaId, Option<StreamKey>);
+/// A request that is about to block the host.
+#[derive(Clone, Copy)]
+pub(super) struct Asker {
+    pub arena: ArenaId,
+    pub stream: Option<StreamKey>,
+    /// Whether the alternative is to run out. Only then may it wait for all streams on behalf of a strict one.
+    pub is_desperate: bool,
+}
 
 impl State {
     /// The streams in `scope` that are not known to be done, each with the stamp that it has to reach.
@@ -53,7 +60,8 @@ impl State {
 
     /// The next fence, up to `stamp`, of the stream most worth waiting for: the oldest among those that hold back
     /// `wanted` bytes, or else that of the stream that holds back most. A stalled bystander so comes last.
-    fn best_fence(&self, stamp: u64, wanted: u64, (arena, asker): Asker) -> Option<(StreamKey, u64, Fence)> {
+    fn best_fence(&self, stamp: u64, wanted: u64, asker: Asker) -> Option<(StreamKey, u64, Fence)> {
+        let Asker { arena, stream: asker, is_desperate } = asker;
         let mut held_back = BTreeMap::<StreamKey, u64>::new();
         for (_, Lane { key, lists, .. }) in &self.lanes {
             // A frozen arena's holes serve only their owner there, and so wait only for the other streams.
@@ -68,6 +76,7 @@ impl State {
                 }
             }
         }
+        held_back.retain(|stream, _| is_desperate || !stream.is_strict());
         let fences = held_back.into_iter().filter_map(|(stream, bytes)| {
             let (covered, fence) = self.timelines.get(&stream)?.fences.front().filter(|next| next.0 <= stamp)?;
             Some(((wanted.saturating_sub(bytes), *covered), stream, fence))
@@ -83,9 +92,25 @@ impl State {
 }
 
 impl Core {
+    /// A fence after all streams that can reach the pool's memory, unless a capture or `blocking` is in the way.
+    pub fn fence_everywhere(&self, blocking: Blocking) -> Result<Option<Fence>> {
+        let peers = self.home.lock().users.clone();
+        self.device.fence_with(&peers, blocking)
+    }
+
+    /// Whether no work at all is queued, so that a call which waits for the device returns at once.
+    pub fn is_quiet(&self) -> bool {
+        matches!(self.fence_everywhere(Blocking::Never), Ok(Some(fence)) if fence.has_passed().unwrap_or(false))
+    }
+
     /// Puts a fence after the frees so far on each of `streams`, unless a capture is in the way. `at_hand` is a
-    /// borrowed stream that is valid during this call.
-    pub fn fence(&self, streams: &[StreamKey], at_hand: Option<(StreamKey, &Stream)>) -> Result<()> {
+    /// borrowed stream that is valid during this call. `blocking` is for strict streams: the others always allow it.
+    pub fn fence(
+        &self,
+        streams: &[StreamKey],
+        at_hand: Option<(StreamKey, &Stream)>,
+        blocking: Blocking,
+    ) -> Result<()> {
         if streams.is_empty() {
             return Ok(());
         }
@@ -96,10 +121,14 @@ impl Core {
         drop(state);
         let mut after_all = None;
         for (key, kept) in streams.iter().zip(&kept) {
-            let fence = match kept.as_ref().or(at_hand.filter(|(lent, _)| lent == key).map(|(_, stream)| stream)) {
+            let own = kept.as_ref().or(at_hand.filter(|(lent, _)| lent == key).map(|(_, stream)| stream));
+            let fence = match own.filter(|_| !key.is_strict()) {
                 Some(stream) => self.device.fence_stream(stream.raw())?,
                 None if after_all.is_some() => after_all.clone(),
-                None => self.device.fence_all_streams()?.inspect(|fence| after_all = Some(fence.clone())),
+                None => {
+                    after_all = self.fence_everywhere(if key.is_strict() { blocking } else { Blocking::Allowed })?;
+                    after_all.clone()
+                }
             };
             if let (Some(fence), Some(timeline)) = (fence, self.home.lock().timelines.get_mut(key)) {
                 timeline.add_fence(stamp, fence);
@@ -109,19 +138,19 @@ impl Core {
     }
 
     /// Fences the frees in `scope` that have no fence yet. Returns the streams that are not known to be done.
-    pub fn fence_outstanding(&self, scope: Scope) -> Result<Vec<StreamKey>> {
+    pub fn fence_outstanding(&self, scope: Scope, blocking: Blocking) -> Result<Vec<StreamKey>> {
         let state = self.home.lock();
         let wanted = state.outstanding(scope);
         let is_unfenced = |stream: &StreamKey| state.timelines.get(stream).is_some_and(|t| t.fenced() < wanted[stream]);
         let unfenced: Vec<StreamKey> = wanted.keys().copied().filter(is_unfenced).collect();
         drop(state);
-        self.fence(&unfenced, None)?;
+        self.fence(&unfenced, None, blocking)?;
         Ok(wanted.into_keys().collect())
     }
 
     /// Finds out, without blocking, which frees in `scope` are done, and promotes their holes.
     pub fn poll(&self, scope: Scope) -> Result<()> {
-        let streams = self.fence_outstanding(scope)?;
+        let streams = self.fence_outstanding(scope, Blocking::Never)?;
         let polled = streams.iter().try_for_each(|&stream| self.poll_stream(stream));
         if !streams.is_empty() {
             self.home.lock().promote();
@@ -150,7 +179,7 @@ impl Core {
     /// Blocks on one fence up to `stamp`, in the hope of `wanted` bytes. Returns whether there was one.
     pub fn wait_for_one(&self, stamp: u64, wanted: u64, asker: Asker) -> Result<bool> {
         let Some((stream, covered, fence)) = self.home.lock().best_fence(stamp, wanted, asker) else {
-            return Ok(false);
+            return if asker.is_desperate { self.wait_without_a_fence() } else { Ok(false) };
         };
         fence.wait()?;
         let mut state = self.home.lock();
@@ -159,9 +188,24 @@ impl Core {
         Ok(true)
     }
 
+    /// Blocks for the frees that this driver cannot fence any other way. Returns whether there were any.
+    fn wait_without_a_fence(&self) -> Result<bool> {
+        let state = self.home.lock();
+        let (before, peers) = (state.outstanding(Scope::Everything), state.users.clone());
+        drop(state);
+        if peers.iter().chain([&self.device]).all(Device::can_mark_all_streams)
+            || !before.keys().any(|stream| stream.is_strict())
+        {
+            return Ok(false);
+        }
+        self.wait_for_frees()?;
+        let state = self.home.lock();
+        Ok(before.into_iter().any(|(stream, stamp)| stream.is_strict() && state.passed(stream) >= stamp))
+    }
+
     /// Blocks until the work on all frees so far is done, except what a capture keeps from being fenced.
     pub fn wait_for_frees(&self) -> Result<()> {
-        for stream in self.fence_outstanding(Scope::Everything)? {
+        for stream in self.fence_outstanding(Scope::Everything, Blocking::Allowed)? {
             let latest = self.home.lock().timelines.get(&stream).and_then(|timeline| timeline.fences.back().cloned());
             if let Some((stamp, fence)) = latest {
                 fence.wait()?;

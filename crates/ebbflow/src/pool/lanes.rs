@@ -17,12 +17,16 @@ pub(super) type LaneId = usize;
 #[derive(Clone)]
 pub(super) struct Party {
     pub key: StreamKey,
-    /// The stream itself, if it is kept alive. Otherwise only a fence on all streams can stand for it later.
+    /// The stream itself, if it is kept alive. Otherwise, or if it is strict, a fence on all streams stands for it.
     pub stream: Option<Stream>,
 }
 
 impl Party {
     pub const ALL: Self = Self { key: StreamKey::ALL, stream: None };
+
+    pub fn kept(stream: &Stream) -> Self {
+        Self { key: stream.key(), stream: Some(stream.clone()) }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -93,6 +97,7 @@ impl Timeline {
 impl State {
     /// Starts a timeline for `party` unless it has one.
     pub fn meet(&mut self, party: &Party) {
+        self.is_strict |= party.key.is_strict();
         let passed = self.clock - 1;
         let start = || Timeline { stream: party.stream.clone(), fences: VecDeque::new(), passed };
         self.timelines.entry(party.key).or_insert_with(start);

@@ -243,7 +243,8 @@ impl Pool {
         let core = self.core()?;
         core.poll(Scope::Everything)?;
         let mut state = core.home.lock();
-        (state.reserve, state.counts.earlier_peak) = (0, 0);
+        state.reserve = 0;
+        state.counts.reset_policy_peak();
         drop(state);
         let released = core.tidy(Heaps::All);
         core.device.retry_leftovers()?;
@@ -299,6 +300,7 @@ impl Core {
             may_gather: true,
             may_remap: true,
             frugal: false,
+            generous: false,
         }
     }
 

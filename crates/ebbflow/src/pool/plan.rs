@@ -24,6 +24,8 @@ pub(super) struct Terms {
     pub may_remap: bool,
     /// Whether to grow by no more than is needed.
     pub frugal: bool,
+    /// Whether a new chunk should outlast some growth of the request, since smaller ones cannot be given back now.
+    pub generous: bool,
 }
 
 /// Where a block goes.
@@ -135,7 +137,8 @@ impl State {
     fn plan_chunk(&self, core: &Core, terms: &Terms, allowance: u64) -> Step {
         let least =
             if terms.class == Class::Large { policy::base_page(self.peak_with(terms.bytes), core.granule) } else { 0 };
-        let roomy = terms.len.max(least).next_multiple_of(core.granule);
+        let wanted = if terms.generous { terms.len.next_power_of_two() } else { terms.len };
+        let roomy = wanted.max(least).next_multiple_of(core.granule);
         let largest = allowance.min(core.device.info().largest_block);
         match terms.len.checked_sub(allowance) {
             Some(short) if short > 0 => Step::Short(short),

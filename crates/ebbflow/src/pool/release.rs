@@ -113,9 +113,22 @@ impl Core {
     /// Releases idle pages and chunks until `wanted` bytes are gone or none is left. Returns how many went.
     /// Only the release of a chunk can block the host.
     pub fn release(&self, which: Heaps, wanted: u64) -> u64 {
+        self.release_slots(which, wanted, true)
+    }
+
+    /// Whether chunks may go although nobody needs that. Freeing one waits for the device, and so for collectives.
+    fn may_spare_chunks(&self) -> bool {
+        let state = self.home.lock();
+        let has_chunks = || state.arenas.iter().flat_map(|(_, arena)| arena.slots()).any(|(_, slot)| slot.is_chunk());
+        let must_ask = state.is_strict && self.reuses() && has_chunks();
+        drop(state);
+        !must_ask || self.is_quiet()
+    }
+
+    fn release_slots(&self, which: Heaps, wanted: u64, with_chunks: bool) -> u64 {
         let _shared = self.remapping();
         let (mut surplus, mut missing) = (Surplus::default(), wanted);
-        let mut chunks = self.device.can_free_chunks().then(Vec::new);
+        let mut chunks = (with_chunks && self.device.can_free_chunks()).then(Vec::new);
         let mut state = self.home.lock();
         let heaps: Vec<_> = state.heaps(which).collect();
         let evict = |heap: (ArenaId, Class)| {
@@ -148,17 +161,20 @@ impl Core {
         released
     }
 
-    /// Before growing past the budget, releases what `which` holds to no purpose, if that is much.
-    pub fn shed(&self, which: Heaps, wanted: u64, peak_live: u64) -> Result<()> {
+    /// Before growing past the budget, releases what `which` holds to no purpose, if that is much. Returns false
+    /// if chunks had to stay because the device is busy.
+    pub fn shed(&self, which: Heaps, wanted: u64, peak_live: u64) -> Result<bool> {
         let state = self.home.lock();
         let spare = self.tally.held().saturating_sub(state.reserve);
         let worthwhile = !self.reuses() || state.releasable(which, self.granule) >= policy::worth_shedding(peak_live);
         drop(state);
-        if worthwhile && spare > 0 {
-            self.poll(Scope::Everything)?;
-            self.release(which, wanted.min(spare));
+        if !worthwhile || spare == 0 {
+            return Ok(true);
         }
-        Ok(())
+        self.poll(Scope::Everything)?;
+        let with_chunks = self.may_spare_chunks();
+        self.release_slots(which, wanted.min(spare), with_chunks);
+        Ok(with_chunks)
     }
 
     /// Keeps an arena's views within bounds. Those still in use are fenced now, and go at a later call.
@@ -203,7 +219,8 @@ impl Core {
 
     /// Releases all that is idle in `which`, and forgets what is then unused. Returns the bytes released.
     pub fn tidy(&self, which: Heaps) -> u64 {
-        let released = self.release(which, u64::MAX);
+        // Nobody has asked for the memory of closed arenas.
+        let released = self.release_slots(which, u64::MAX, !matches!(which, Heaps::Closed) || self.may_spare_chunks());
         self.drop_addresses(which);
         self.sweep();
         released
@@ -248,7 +265,7 @@ impl Core {
 impl Tenant for Core {
     fn live(&self) -> (u64, u64) {
         let counts = &self.home.lock().counts;
-        (counts.live, counts.peak_live)
+        (counts.live, counts.reported_peak())
     }
 
     fn notice_capture(&self) {

@@ -63,6 +63,15 @@ impl ArenaState {
 }
 
 impl Pool {
+    /// Has each fence on all streams cover `device` too.
+    pub(crate) fn add_user(&self, device: &Device) -> Result<()> {
+        let users = &mut self.core()?.home.lock().users;
+        if !users.contains(device) {
+            users.push(device.clone());
+        }
+        Ok(())
+    }
+
     /// Lets kernels on `peer` use all of this pool's memory, present and future. If it fails, some of the memory
     /// may be open to the peer already, and it can be tried again. Waits for other threads' calls to the driver.
     pub fn grant_peer_access(&self, peer: &Device) -> Result<()> {
@@ -83,6 +92,7 @@ impl Pool {
         drop(state);
 
         core.device.call(|backend| backend.share_chunks(theirs.ordinal))?;
+        self.add_user(peer)?;
         for site in &sites {
             core.device.call(|backend| backend.pages()?.grant_access(site.address, site.len(), &peers))?;
         }

@@ -52,7 +52,7 @@ impl Routes {
     pub fn arena_for(&self, stream: Option<StreamKey>, joined: Option<u64>) -> ArenaId {
         let matches = |(id, source, _): &&(u64, Source, ArenaId)| match source {
             _ if joined.is_some() => joined == Some(*id),
-            Source::Stream(key) => stream == Some(*key),
+            Source::Stream(key) => stream.map(StreamKey::plain) == Some(key.plain()),
             Source::Thread(thread) => *thread == thread::current().id(),
             Source::Capture(_) => false,
         };
@@ -72,7 +72,7 @@ impl Core {
         let state = if asks { stream.capture_state(&self.device)? } else { CaptureState::None };
         let party = match stream.is_borrowed() {
             true => Party { key: stream.ask_key(&self.device, state)?, stream: None },
-            false => Party { key: stream.key(), stream: Some(stream.clone()) },
+            false => Party::kept(stream),
         };
         Ok((party, state))
     }

@@ -72,10 +72,12 @@ impl State {
         lanes.filter(move |(lane, list)| lane.key.arena == arena && !self.fit.is_empty(*list))
     }
 
-    /// `any_owner` lifts the rule that, in a frozen arena, a stream's holes stay its own.
+    /// `any_owner` lifts the rule that, in a frozen arena, a stream's holes stay its own, and with it the rule
+    /// that a strict stream's holes cannot be had by waiting on the device.
     pub fn usable(&self, arena: ArenaId, class: Class, standing: &Standing, any_owner: bool) -> Usable {
-        let reach = |stream| {
-            let fenced = self.timelines.get(&stream).map_or(0, |timeline| timeline.fenced());
+        let reach = |stream: StreamKey| {
+            let timeline = self.timelines.get(&stream).filter(|_| any_owner || !stream.is_strict());
+            let fenced = timeline.map_or(0, |timeline| timeline.fenced());
             self.covered(standing, stream).max(fenced.min(standing.horizon))
         };
         let shares = any_owner || !self.is_frozen(arena);

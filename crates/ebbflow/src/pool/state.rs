@@ -4,6 +4,7 @@ use super::heap::{ArenaId, ArenaState, MAIN_ARENA, Phase};
 use super::lanes::{Lane, LaneId, LaneKey, Timeline};
 use super::routing::Routes;
 use super::{Core, policy};
+use crate::Device;
 use crate::backend::stream::StreamKey;
 use crate::fit::Fit;
 use slab::Slab;
@@ -14,6 +15,7 @@ use std::sync::Arc;
 #[derive(Default)]
 pub(super) struct Counts {
     pub live: u64,
+    /// Since the last trim or reset of the peaks, whichever came later.
     pub peak_live: u64,
     pub allocations: u64,
     pub frees: u64,
@@ -22,8 +24,10 @@ pub(super) struct Counts {
     pub out_of_memory: u64,
     /// Times that any arena has gone to sleep.
     pub sleeps: u64,
-    /// The live peak from before the user last reset it. Policy does not forget it until a trim.
-    pub earlier_peak: u64,
+    /// The live peak from before the last reset, which policy works from until a trim.
+    pub peak_before_reset: u64,
+    /// The live peak from before the last trim, which is reported until a reset.
+    pub peak_before_trim: u64,
 }
 
 #[derive(Default)]
@@ -54,6 +58,10 @@ pub(super) struct State {
     pub crowded: bool,
     /// The devices that every mapping is opened to.
     pub peers: Vec<u32>,
+    /// The other devices whose work may use the memory.
+    pub users: Vec<Device>,
+    /// Whether a strict stream has used the pool. It then adds no wait that the stream's own allocator would not.
+    pub is_strict: bool,
     /// Whether every `Pool` handle is gone.
     pub closed: bool,
     /// Keeps the pool alive until it is closed and has no blocks.
@@ -69,7 +77,7 @@ impl State {
 
     /// The live peak that policy works from, if `more` bytes were allocated now.
     pub fn peak_with(&self, more: u64) -> u64 {
-        self.counts.live.saturating_add(more).max(self.counts.peak_live).max(self.counts.earlier_peak)
+        self.counts.live.saturating_add(more).max(self.counts.peak_live).max(self.counts.peak_before_reset)
     }
 
     /// Whether streams that took many turns have just left the pool empty. Merging all lanes then keeps the next
@@ -100,7 +108,8 @@ impl State {
     pub fn refresh(&mut self, core: &Core) {
         let held = core.tally.held();
         let streams = self.timelines.len() - usize::from(self.timelines.contains_key(&StreamKey::ALL));
-        self.crowded = streams > 1 && policy::is_crowded(held, self.peak_with(0), self.limit.unwrap_or(u64::MAX));
+        let may_wait = self.timelines.keys().filter(|&&key| key != StreamKey::ALL && !key.is_strict()).count();
+        self.crowded = may_wait > 1 && policy::is_crowded(held, self.peak_with(0), self.limit.unwrap_or(u64::MAX));
         self.detour = !core.reuses()
             || core.is_watched()
             || core.device.is_capturing()
@@ -116,6 +125,21 @@ impl State {
 }
 
 impl Counts {
+    pub fn reported_peak(&self) -> u64 {
+        self.peak_live.max(self.peak_before_trim)
+    }
+
+    pub fn reset_reported_peak(&mut self) {
+        self.peak_before_reset = self.peak_before_reset.max(self.peak_live);
+        (self.peak_live, self.peak_before_trim) = (self.live, 0);
+    }
+
+    /// After a trim, an old peak is no reason to grow.
+    pub fn reset_policy_peak(&mut self) {
+        self.peak_before_trim = self.reported_peak();
+        (self.peak_live, self.peak_before_reset) = (self.live, 0);
+    }
+
     #[inline(always)]
     pub fn add_block(&mut self, bytes: u64) {
         self.live += bytes;

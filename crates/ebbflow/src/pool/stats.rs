@@ -45,7 +45,7 @@ impl Pool {
         let held_bytes = tally.held();
         Stats {
             live_bytes: counts.live,
-            peak_live_bytes: counts.peak_live,
+            peak_live_bytes: counts.reported_peak(),
             held_bytes,
             peak_held_bytes: tally.peak_held().max(held_bytes),
             limit: state.limit,
@@ -62,9 +62,7 @@ impl Pool {
     /// Starts both peaks again from the present values. Does not block.
     pub fn reset_peaks(&self) {
         let Ok(core) = self.core() else { return };
-        let mut state = core.home.lock();
-        state.counts.earlier_peak = state.peak_with(0);
-        state.counts.peak_live = state.counts.live;
+        core.home.lock().counts.reset_reported_peak();
         core.tally.reset_peak();
     }
 

@@ -2,6 +2,7 @@
 
 use super::{Berth, Block, Detail};
 use crate::Stream;
+use crate::backend::fence::Blocking;
 use crate::backend::stream::StreamKey;
 use crate::fit::NodeId;
 use crate::pool::Core;
@@ -102,7 +103,8 @@ impl State {
 #[inline(never)]
 pub fn after_free(mut state: Locked<'_>, lane: LaneId, at_hand: Option<(StreamKey, &Stream)>) {
     let key = &state.lanes[lane].key;
-    let prompt_owner = key.owner.filter(|_| at_hand.is_some() || state.crowded && !state.is_frozen(key.arena));
+    let is_prompt = at_hand.is_some() || state.crowded && !state.is_frozen(key.arena);
+    let prompt_owner = key.owner.filter(|owner| is_prompt && !owner.is_strict());
     let prompt: Vec<StreamKey> = key.others.iter().copied().chain(prompt_owner).collect();
     let is_closed = state.arenas[key.arena].is_closed();
     if prompt.is_empty() && !is_closed && state.counts.live >= state.attend_below {
@@ -114,7 +116,7 @@ pub fn after_free(mut state: Locked<'_>, lane: LaneId, at_hand: Option<(StreamKe
     let keep = max_idle.map_or(u64::MAX, |max_idle| state.resident_live().saturating_add(max_idle).max(state.reserve));
     drop(state);
 
-    let _ = core.fence(&prompt, at_hand);
+    let _ = core.fence(&prompt, at_hand, Blocking::Never);
     let excess = core.tally.held().saturating_sub(keep);
     if (is_closed || excess > 0 || afresh) && core.poll(Scope::Everything).is_ok() {
         if is_closed {

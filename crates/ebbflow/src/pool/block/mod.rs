@@ -233,7 +233,7 @@ impl Block {
     /// Makes `stream`, which is kept alive and has been ordered after every use so far, the block's only user.
     pub(crate) fn hand_over(&mut self, stream: &Stream) {
         let Some(mut state) = self.home.filter(|home| !home.is_inherited()).map(Home::lock) else { return };
-        let (party, old) = (Party { key: stream.key(), stream: Some(stream.clone()) }, self.lane());
+        let (party, old) = (Party::kept(stream), self.lane());
         let arena = state.lanes[old].key.arena;
         let lane = state.lane_of(arena, Some(&party));
         state.lanes[old].blocks -= 1;

@@ -14,6 +14,8 @@ use super::lanes::LaneKey;
 use super::miss::Miss;
 use super::origin::Origin;
 use super::{Block, Core, Pool};
+use crate::backend::fence::Blocking;
+use crate::backend::stream::StreamKey;
 use crate::backend::{exit, lock};
 use crate::sync::{Arc, Mutex, OnceLock, Weak};
 use crate::{Device, Error, Fence, Result, Stream};
@@ -124,7 +126,7 @@ impl Debug {
         let was_replayed = state.arenas[arena].was_replayed();
         drop(state);
         let own = match last_user {
-            _ if block.is_marked() || was_replayed => None,
+            _ if block.is_marked() || was_replayed || owner.is_some_and(StreamKey::is_strict) => None,
             Some(last) => (Some(core.identify(last)?.key) == owner).then_some(last),
             None => entry.stream.as_ref().filter(|own| !own.is_borrowed()),
         };
@@ -135,7 +137,9 @@ impl Debug {
         stream.refuse_capture("poisoning")?;
         match own {
             Some(_) => entry.ready.iter().try_for_each(|ready| stream.wait_for(ready))?,
-            None => stream.wait_for(&self.device.fence()?)?,
+            None => {
+                stream.wait_for(&core.fence_everywhere(Blocking::Allowed)?.ok_or(Error::Capturing("poisoning"))?)?
+            }
         }
         // SAFETY: the stream follows all use of the block, and the quarantine waits for it.
         unsafe { entry.extent.poison(stream) }?;

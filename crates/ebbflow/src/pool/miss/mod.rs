@@ -3,7 +3,7 @@
 mod steps;
 
 use super::block::Block;
-use super::fencing::Scope;
+use super::fencing::{Asker, Scope};
 use super::heap::{ArenaId, Class, MAIN_ARENA, Slot};
 use super::home::Locked;
 use super::lanes::Party;
@@ -86,7 +86,8 @@ impl<'a> Miss<'a> {
                 continue;
             }
             let report = self.core.explain(&self.terms, &self.standing);
-            if self.core.make_room(&mut effort, &report, (terms.len, self.stream), turns)? {
+            let heir = self.stream.filter(|stream| !stream.key().is_strict());
+            if self.core.make_room(&mut effort, &report, (terms.len, heir), turns)? {
                 continue;
             }
             (effort, retries) = (Effort::default(), retries + 1);
@@ -161,7 +162,7 @@ impl<'a> Miss<'a> {
         self.core.poll(self.scope())?;
         or_shortage!(self.beside_busy_streams(peak));
         let shortage = or_shortage!(self.attempt(policy::budget(peak)));
-        self.core.shed(self.other_heaps(), shortage, peak)?;
+        self.terms.generous = !self.core.shed(self.other_heaps(), shortage, peak)?;
         or_shortage!(self.attempt(policy::room(peak)));
         or_shortage!(self.borrow(policy::room(peak)));
         or_shortage!(self.relieve());
@@ -211,13 +212,19 @@ impl<'a> Miss<'a> {
             || self.core.home.lock().arenas[arena].heap(class).slots.values().any(Slot::is_chunk)
     }
 
+    /// A strict stream's program may have waited for it on the host, and go on to use the block on any stream.
     fn farthest_horizon(&self) -> u64 {
-        let can_wait = self.stream.is_some() && !self.core.home.lock().is_frozen(self.terms.arena);
+        let can_wait = self.standing.stream.is_some_and(|stream| !stream.is_strict())
+            && !self.core.home.lock().is_frozen(self.terms.arena);
         if can_wait { u64::MAX } else { 0 }
     }
 
-    fn wait_for_one(&self, stamp: u64, wanted: u64) -> Result<bool> {
-        self.core.wait_for_one(stamp, wanted, (self.terms.arena, self.standing.stream))
+    fn wait_for_one(&self, stamp: u64, wanted: u64, is_desperate: bool) -> Result<bool> {
+        self.core.wait_for_one(
+            stamp,
+            wanted,
+            Asker { arena: self.terms.arena, stream: self.standing.stream, is_desperate },
+        )
     }
 
     /// Takes what other streams have freed, oldest first, by waiting for their fences.
@@ -227,14 +234,14 @@ impl<'a> Miss<'a> {
         let frozen = state.is_frozen(self.terms.arena);
         drop(state);
         if self.stream.is_none() && !frozen {
-            while self.wait_for_one(now, self.terms.len)? {
+            while self.wait_for_one(now, self.terms.len, false)? {
                 or_shortage!(self.attempt(cap));
             }
         }
         // Doubling keeps the number of plans logarithmic.
         let mut count = 1;
-        while count / 2 < stamps.len() {
-            self.standing.horizon = stamps[count.min(stamps.len()) - 1].min(self.farthest_horizon());
+        while count / 2 < stamps.len() && self.farthest_horizon() > 0 {
+            self.standing.horizon = stamps[count.min(stamps.len()) - 1];
             or_shortage!(self.attempt(cap));
             count *= 2;
         }
@@ -256,7 +263,7 @@ impl<'a> Miss<'a> {
             }
             or_shortage!(self.in_other_class());
             let is_eased = self.take_from_neighbours(shortage, false)
-                || self.wait_for_one(now, shortage)?
+                || self.wait_for_one(now, shortage, true)?
                 || self.take_from_neighbours(shortage, true);
             if !is_eased {
                 return Ok(Err(shortage));

@@ -2,6 +2,7 @@
 
 use super::saved::{Part, SavedPages};
 use super::{Chosen, Contents, Saved, finish_on};
+use crate::backend::fence::Blocking;
 use crate::pool::heap::{ArenaId, Backing, Class};
 use crate::pool::release::Heaps;
 use crate::pool::state::State;
@@ -82,7 +83,7 @@ impl Chosen<'_> {
             return Ok(());
         }
         // The long wait comes before the gate is shut on other threads.
-        core.device.fence_all_streams()?.ok_or(Error::Capturing("going to sleep"))?.wait()?;
+        self.wait_for_all_work()?;
         core.empty_quarantine()?;
         core.wait_for_frees()?;
         for id in awake {
@@ -102,9 +103,13 @@ impl Chosen<'_> {
         slept.inspect_err(|_| core.home.lock().set_asleep(core, &ids, false))
     }
 
+    fn wait_for_all_work(&self) -> Result<()> {
+        self.core.fence_everywhere(Blocking::Allowed)?.ok_or(Error::Capturing("going to sleep"))?.wait()
+    }
+
     fn save(&self, parts: &[Part]) -> Result<SavedPages> {
         // Other threads may have queued work since the first wait.
-        self.core.device.synchronize()?;
+        self.wait_for_all_work()?;
         if parts.is_empty() {
             return Ok(SavedPages::new());
         }
