@@ -2,7 +2,7 @@
 
 use crate::rig::{GIB, KIB, MIB, on_sim, pool, refused, sim_with, streams};
 use ebbflow::sim::{Call, Failure};
-use ebbflow::{Amount, Config, Device, Error, HostBuffer, HostPool};
+use ebbflow::{Amount, Buffer, Config, Device, Error, HostBuffer, HostPool};
 
 pub fn pinned(device: &Device, settings: &str) -> HostPool {
     HostPool::pinned(device, &settings.parse().unwrap()).unwrap()
@@ -190,4 +190,17 @@ fn an_unpin_that_failed_is_tried_again_before_more_is_pinned() {
         }
         host.trim().unwrap();
     });
+}
+
+#[test]
+fn a_simulator_that_ignores_waits_writes_under_no_slice() {
+    let sim = sim_with(|_| {});
+    sim.ignore_waits();
+    let (pool, streams) = (pool(sim.device(), ""), streams::<3>(sim.device()));
+    let mut buffers = [0, 1, 2].map(|at| Buffer::from_slice(&pool, &[at as u8; 100], &streams[at]).unwrap());
+    let mut landing = HostBuffer::zeroed(&pinned(sim.device(), ""), 100).unwrap();
+    buffers.iter_mut().for_each(|buffer| buffer.download(&mut landing).unwrap());
+    let slice = landing.as_slice().unwrap();
+    sim.run_all();
+    assert_eq!(std::hint::black_box(slice), [2; 100]);
 }

@@ -237,7 +237,12 @@ impl Backend for Driver {
         self.call(Call::WaitOnStream, |machine| {
             let stream = machine.stream(stream)?;
             match (machine.event(event)?, machine.order.queue(stream).capture) {
-                (Event::At(_), None) if machine.ignores_waits => {}
+                (Event::At(clock), None) if machine.ignores_waits => {
+                    // Host memory is real, and slices of it are lent on the strength of these waits.
+                    if machine.order.has_transfers_before(&clock) {
+                        machine.push(stream, Step::HiddenWait(clock));
+                    }
+                }
                 (Event::At(clock), None) => machine.push(stream, Step::Wait(clock)),
                 _ => return Err(ruined("waiting across the edge of a capture").into()),
             }

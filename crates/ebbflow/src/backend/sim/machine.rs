@@ -199,7 +199,7 @@ impl Machine {
         while let Some(step) = self.order.pop(goal) {
             let contents = &mut self.memory.contents;
             match step {
-                Step::Wait(_) => {}
+                Step::Wait(_) | Step::HiddenWait(_) => {}
                 Step::Host(job) => job(),
                 Step::Write(pieces, image) => contents.write(&pieces, &image),
                 Step::Copy { to, from } => contents.write(&to, &contents.read(&from)),

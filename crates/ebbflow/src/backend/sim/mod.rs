@@ -309,7 +309,8 @@ impl Sim {
         lock(&self.driver.machine).planned.take().is_some()
     }
 
-    /// Drops every wait between streams from now on, to show that a test notices a missing one.
+    /// Drops every wait between streams from now on, to show that a test notices a missing one. A wait for a
+    /// transfer to or from host memory still takes place, since that memory is real, but the race check ignores it too.
     pub fn ignore_waits(&self) {
         lock(&self.driver.machine).ignores_waits = true;
     }

@@ -11,6 +11,8 @@ pub(super) type Clock = BTreeMap<StreamId, u64>;
 
 pub(super) enum Step {
     Wait(Clock),
+    /// A wait that takes place, but that the race check does not know of.
+    HiddenWait(Clock),
     Host(HostJob),
     Write(Pieces, Image),
     Copy {
@@ -117,6 +119,14 @@ impl Order {
         clock.iter().all(|(stream, &steps)| self.queues.get(stream).is_none_or(|queue| queue.done() >= steps))
     }
 
+    /// Whether a step that `clock` covers has yet to read or write host memory, or to wait for one that does.
+    pub fn has_transfers_before(&self, clock: &Clock) -> bool {
+        clock.iter().filter_map(|(stream, steps)| Some((self.queues.get(stream)?, steps))).any(|(queue, steps)| {
+            let mut to_run = queue.steps.iter().take(steps.saturating_sub(queue.done()) as usize);
+            to_run.any(|step| matches!(step, Step::Upload(..) | Step::Download(..) | Step::HiddenWait(_)))
+        })
+    }
+
     /// Whether `clock` has been reached. If so, the host now knows it.
     pub fn observe(&mut self, clock: &Clock) -> bool {
         if !self.is_done(clock) {
@@ -134,13 +144,20 @@ impl Order {
 
     /// Takes the next step that can run, among those that `goal` covers.
     pub fn pop(&mut self, goal: &Clock) -> Option<Step> {
-        let (stream, _) = goal.iter().find(|&(stream, &steps)| {
-            self.queues.get(stream).is_some_and(|queue| {
-                let ready = |step: &Step| if let Step::Wait(clock) = step { self.is_done(clock) } else { true };
-                !queue.stalled && queue.done() < steps && queue.steps.front().is_some_and(ready)
-            })
-        })?;
-        self.queue(*stream).steps.pop_front()
+        let stream = self.runnable(goal)?;
+        self.queue(stream).steps.pop_front()
+    }
+
+    fn runnable(&self, goal: &Clock) -> Option<StreamId> {
+        goal.iter().find_map(|(&stream, &steps)| {
+            let queue = self.queues.get(&stream).filter(|queue| !queue.stalled && queue.done() < steps)?;
+            match queue.steps.front()? {
+                Step::Wait(clock) if !self.is_done(clock) => None,
+                // No goal covers what it waits for.
+                Step::HiddenWait(clock) if !self.is_done(clock) => self.runnable(clock),
+                _ => Some(stream),
+            }
+        })
     }
 
     /// A goal that covers the next `steps` steps of `stream` and nothing else.
