@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times pinning, fills and copies beside the raw driver on GPU 0, and prints the table for the docs."""
+"""Times pinning, forking, fills and copies beside the raw driver on GPU 0, and prints the table for the docs."""
 
 import argparse
 import json

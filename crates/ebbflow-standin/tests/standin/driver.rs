@@ -65,5 +65,10 @@ pub fn in_own_process(test: &str, settings: &[(&str, &str)], body: impl FnOnce()
         std::process::exit(0);
     }
     let mut command = std::process::Command::new(std::env::current_exe().unwrap());
-    command.args([test, "--exact", "--ignored"]).env(CHILD, "1").envs(settings.iter().copied()).output().unwrap()
+    command
+        .args([test, "--exact", "--ignored", "--nocapture"])
+        .env(CHILD, "1")
+        .envs(settings.iter().copied())
+        .output()
+        .unwrap()
 }

@@ -9,7 +9,7 @@ const DEINITIALIZED: i32 = 4;
 const UNKNOWN: i32 = 999;
 
 /// Grows, gathers, crosses streams, copies, launches, pins and trims, and checks what it reads.
-fn work(pool: &Pool, host: &HostPool) -> Result<()> {
+pub fn work(pool: &Pool, host: &HostPool) -> Result<()> {
     let (first, second) = (pool.device().create_stream()?, pool.device().create_stream()?);
     let zeroed = |mebibytes: u64, stream| Buffer::<u8>::zeroed(pool, (mebibytes * MIB) as usize, stream);
     let (a, b, c) = (zeroed(8, &first)?, zeroed(8, &first)?, zeroed(8, &first)?);
@@ -31,7 +31,7 @@ fn work(pool: &Pool, host: &HostPool) -> Result<()> {
     pool.trim().map(drop)
 }
 
-fn pools(device: &Device, settings: &str) -> (Pool, HostPool) {
+pub fn pools(device: &Device, settings: &str) -> (Pool, HostPool) {
     let pool = Pool::with_config(device, &settings.parse().unwrap()).unwrap();
     (pool, HostPool::pinned(device, &Config::default()).unwrap())
 }

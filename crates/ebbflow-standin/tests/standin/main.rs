@@ -2,5 +2,6 @@
 
 mod driver;
 mod failures;
+mod quirks;
 mod rules;
 mod threads;

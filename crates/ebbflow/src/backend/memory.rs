@@ -129,28 +129,30 @@ pub(crate) struct Page {
 impl Page {
     pub fn new(charge: Charge) -> Result<Arc<Self>> {
         let (device, len) = (&charge.device, charge.len);
-        let mut features = *lock(&device.shared.page_features);
+        let unusable = || Error::Unsupported(format!("{} cannot map pages", device.info().name));
+        let mut features = device.usable_page_features().ok_or_else(unusable)?;
         let raw = loop {
-            match device.call(|backend| backend.pages()?.create_page(len, features)) {
-                // Some drivers advertise features that they then refuse.
-                Err(error)
-                    if error.driver_kind() == Some(DriverErrorKind::Refused) && features != PageFeatures::default() =>
-                {
-                    features = PageFeatures { exportable: features.exportable && features.rdma, rdma: false };
+            match (device.call(|backend| backend.pages()?.create_page(len, features)), features.plainer()) {
+                // The trial was of one small page, if there was room for it at all.
+                (Err(error), Some(plainer)) if error.driver_kind() == Some(DriverErrorKind::Refused) => {
+                    features = plainer
                 }
-                result => break result?,
+                (result, _) => break result?,
             }
         };
         *lock(&device.shared.page_features) = features;
         device.tallies().for_each(Tally::note_peak);
-        Ok(Arc::new(Self { raw, len, exportable: features.exportable, exports: AtomicUsize::new(0), charge }))
+        Ok(Self::owning(raw, len, features.exportable, charge))
+    }
+
+    fn owning(raw: RawPage, len: u64, exportable: bool, charge: Charge) -> Arc<Self> {
+        Arc::new(Self { raw, len, exportable, exports: AtomicUsize::new(0), charge })
     }
 
     /// Opens another process's page, which does not count as held here.
     pub fn import(device: &Device, descriptor: &File, len: u64) -> Result<Arc<Self>> {
         let raw = device.call(|backend| backend.pages()?.import_page(descriptor))?;
-        let charge = Charge::new(device, 0);
-        Ok(Arc::new(Self { raw, len, exportable: false, exports: AtomicUsize::new(0), charge }))
+        Ok(Self::owning(raw, len, false, Charge::new(device, 0)))
     }
 
     pub fn len(&self) -> u64 {
@@ -225,5 +227,42 @@ impl Drop for Mapping {
         self.reservation
             .device
             .retire(move |_| reservation.device.call(|backend| backend.pages()?.unmap(address, page.len)));
+    }
+}
+
+/// A driver can advertise pages, or a feature of them, and then refuse any step of using one.
+impl Device {
+    /// `None` if no page works. On a GPU the first call tries one, which makes the context.
+    pub(crate) fn usable_page_features(&self) -> Option<PageFeatures> {
+        let (size, claimed) = (self.info().page_size?, *lock(&self.shared.page_features));
+        let Some(tried) = self.shared.backend.paging()?.tried_features() else { return Some(claimed) };
+        let usable = match tried.get() {
+            Some(usable) => usable,
+            None => match self.find_page_features(size, claimed) {
+                Ok(usable) => tried.get_or_init(|| usable),
+                // A full device says nothing about its pages, so the next call tries again.
+                Err(_) => return Some(claimed),
+            },
+        };
+        usable.map(|it| PageFeatures { exportable: it.exportable && claimed.exportable, rdma: it.rdma && claimed.rdma })
+    }
+
+    fn find_page_features(&self, size: u64, claimed: PageFeatures) -> Result<Option<PageFeatures>> {
+        // A context that cannot be had must not pass for a refusal.
+        self.free_memory()?;
+        let try_page = |features| {
+            let addresses = Reservation::new(self, size)?;
+            let raw = self.call(|backend| backend.pages()?.create_page(size, features))?;
+            addresses.map(addresses.start, &[Page::owning(raw, size, false, Charge::new(self, 0))], &[]).map(drop)
+        };
+        // A refusal can have any code, even "unknown error". Only a second one tells it from bad luck.
+        for features in std::iter::successors(Some(claimed), |features| features.plainer()).flat_map(|it| [it; 2]) {
+            match try_page(features) {
+                Ok(()) => return Ok(Some(features)),
+                Err(error @ (Error::Driver(_) | Error::Unsupported(_))) if !error.is_exhausted() => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(None)
     }
 }

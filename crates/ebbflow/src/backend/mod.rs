@@ -15,6 +15,7 @@ pub(crate) mod memory;
 pub mod opencl;
 pub(crate) mod pattern;
 mod pinned;
+pub(crate) mod private_copy;
 pub(crate) mod process;
 pub mod sim;
 mod staging;
@@ -23,6 +24,7 @@ mod transfer;
 
 use crate::{DeviceInfo, Error, Result};
 use std::fs::File;
+use std::sync::OnceLock;
 
 /// A driver's stream handle. Zero is the device's default stream.
 pub(crate) type RawStream = usize;
@@ -48,6 +50,13 @@ pub(crate) enum CaptureState {
 pub(crate) struct PageFeatures {
     pub exportable: bool,
     pub rdma: bool,
+}
+
+impl PageFeatures {
+    /// The next to try when these are refused.
+    fn plainer(self) -> Option<Self> {
+        (self != Self::default()).then_some(Self { exportable: self.exportable && self.rdma, rdma: false })
+    }
 }
 
 /// Queued work on device memory.
@@ -123,7 +132,8 @@ pub(crate) trait Backend: Send + Sync {
     fn alloc_pinned(&self, _len: u64) -> Result<Option<u64>> {
         Ok(None)
     }
-    /// Page-locks host memory for every device. Blocks for as long as that takes.
+    /// Page-locks host memory for every device. Blocks for as long as that takes. After [`Error::Unsupported`],
+    /// [`Backend::alloc_pinned`] is the way.
     ///
     /// # Safety
     /// The range must stay mapped until it is unpinned.
@@ -202,6 +212,10 @@ pub(crate) trait Backend: Send + Sync {
 pub(crate) trait Paging {
     /// What the device claims that its pages can do.
     fn features(&self) -> PageFeatures;
+    /// For a driver whose claims have to be tried: a place for what turns out to work, which is `None` if no page does.
+    fn tried_features(&self) -> Option<&OnceLock<Option<PageFeatures>>> {
+        None
+    }
     fn reserve_addresses(&self, len: u64) -> Result<u64>;
     fn free_addresses(&self, address: u64, len: u64) -> Result<()>;
     fn create_page(&self, len: u64, features: PageFeatures) -> Result<RawPage>;

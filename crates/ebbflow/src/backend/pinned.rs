@@ -1,16 +1,20 @@
-//! Host memory that is quick to pin. The driver's cost is mostly faulting in small pages on one thread, so this
-//! hands it huge pages that several threads have touched already.
+//! Host memory that is quick to pin and free to fork. The driver's cost is mostly faulting in small pages on one thread,
+//! so this hands it huge pages that several threads have touched already.
+//!
+//! A fork copies every private page that is locked, there and then. So the pages are shared, as the driver's own are.
 
 use super::host::memory::pointer;
 use crate::error::DriverErrorKind;
 use crate::size::MIB;
-use crate::{Device, DeviceKind, Result};
+use crate::{Device, DeviceKind, Error, Result};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 const SMALL_PAGE: u64 = 4096;
 const HUGE_PAGE: u64 = 2 * MIB;
-/// What a thread touches at a time: enough to be worth starting it for.
-const SHARE: u64 = 16 * MIB;
+/// The least that a thread touches at a time: enough to be worth starting it for.
+const LEAST_PIECE: u64 = 4 * MIB;
+/// Each piece is a mapping, and a process has only so many.
+const MOST_PIECES: u64 = 64;
 const MOST_THREADS: usize = 16;
 
 /// Whole pages of host memory. Its owner unpins it before dropping it.
@@ -23,42 +27,68 @@ pub(super) struct Mapping {
 impl Mapping {
     /// `len` bytes in one registration, since a copy cannot span two. Blocks while it pins them.
     pub fn pinned(device: &Device, len: u64) -> Result<Self> {
-        let refused = || DriverErrorKind::Exhausted.error("mapping host memory", 0, "out of memory");
-        let whole = len.checked_next_multiple_of(SMALL_PAGE).ok_or_else(refused)?;
-        if device.info().kind == DeviceKind::OpenCl
-            && let Some(address) = device.call(|backend| backend.alloc_pinned(len))?
-        {
-            return Ok(Self { address, _pages: None });
+        if let Some(mapping) = Self::from_driver(device, len)? {
+            return Ok(mapping);
         }
-        let pages = system::Allocation::new(whole).ok_or_else(refused)?;
-        let mapping = Self { address: pages.address(), _pages: Some(pages) };
+        match Self::registered(device, len) {
+            // The backend has now learnt that its driver locks only its own memory.
+            Err(error @ Error::Unsupported(_)) => Self::from_driver(device, len)?.ok_or(error),
+            result => result,
+        }
+    }
+
+    fn from_driver(device: &Device, len: u64) -> Result<Option<Self>> {
+        if !matches!(device.info().kind, DeviceKind::Cuda | DeviceKind::OpenCl) {
+            return Ok(None);
+        }
+        Ok(device.call(|backend| backend.alloc_pinned(len))?.map(|address| Self { address, _pages: None }))
+    }
+
+    fn registered(device: &Device, len: u64) -> Result<Self> {
+        let refused = || DriverErrorKind::Exhausted.error("mapping host memory", 0, "out of memory");
+        let (kind, whole) = (device.info().kind, len.checked_next_multiple_of(SMALL_PAGE).ok_or_else(refused)?);
+        let piece = (whole / MOST_PIECES).next_multiple_of(HUGE_PAGE).max(LEAST_PIECE);
+        let mut pages = system::Allocation::new(whole).ok_or_else(refused)?;
+        // The simulator forks as a GPU does.
+        if kind != DeviceKind::Host {
+            pages = pages.shared(whole, piece).ok_or_else(refused)?;
+        }
+        let address = pages.address();
+        system::prefer_huge_pages(address, whole);
         // Only a GPU really locks pages, so elsewhere they can stay untouched.
-        if device.info().kind == DeviceKind::Cuda {
+        if kind == DeviceKind::Cuda {
             if let Some(node) = device.call(|backend| Ok(backend.host_node()))? {
-                system::prefer_node(mapping.address(), whole, node);
+                system::prefer_node(address, whole, node);
             }
-            mapping.touch(whole);
+            touch(&mut pages, whole, piece);
         }
         // SAFETY: the mapping's owner unpins it before dropping it.
-        device.call(|backend| unsafe { backend.pin(mapping.address(), len) })?;
-        Ok(mapping)
+        device.call(|backend| unsafe { backend.pin(address, len) })?;
+        Ok(Self { address, _pages: Some(pages) })
     }
 
     pub fn address(&self) -> u64 {
         self.address
     }
+}
 
-    fn touch(&self, len: u64) {
-        let next = AtomicU64::new(0);
-        in_parallel(len.div_ceil(SHARE).min(MOST_THREADS as u64) as usize, |_| {
-            for start in std::iter::repeat_with(|| next.fetch_add(SHARE, Relaxed)).take_while(|&start| start < len) {
-                for offset in (start..len.min(start + SHARE)).step_by(SMALL_PAGE as usize) {
-                    // SAFETY: within the new mapping, and in a share that no other thread has.
-                    unsafe { pointer(self.address() + offset).write_volatile(0) };
+/// Faults in the first `len` bytes of new pages, a piece to a thread.
+fn touch(pages: &mut system::Allocation, len: u64, piece: u64) {
+    let (address, next) = (pages.address(), AtomicU64::new(0));
+    in_parallel(len.div_ceil(piece).min(MOST_THREADS as u64) as usize, |_| {
+        for start in std::iter::repeat_with(|| next.fetch_add(piece, Relaxed)).take_while(|&start| start < len) {
+            let end = len.min(start + piece);
+            let touch_every = |step: u64| {
+                for offset in (start..end).step_by(step as usize) {
+                    // SAFETY: within the new pages, and in a piece that no other thread has.
+                    unsafe { pointer(address + offset).write_volatile(0) };
                 }
-            }
-        });
-    }
+            };
+            touch_every(HUGE_PAGE);
+            system::make_huge(address + start, end - start);
+            touch_every(SMALL_PAGE);
+        }
+    });
 }
 
 /// Runs `job` on this thread and on as many more as there are cores and can be started, up to `most` in all.
@@ -82,7 +112,9 @@ pub(super) fn in_parallel(most: usize, job: impl Fn(usize) + Sync) {
 #[cfg(target_os = "linux")]
 mod system {
     use super::{HUGE_PAGE, pointer};
-    use libc::{MAP_ANONYMOUS, MAP_PRIVATE, PROT_READ, PROT_WRITE, c_ulong};
+    use libc::{MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, PROT_READ, PROT_WRITE, c_int, c_ulong};
+
+    const ACCESS: c_int = PROT_READ | PROT_WRITE;
 
     pub struct Allocation {
         start: u64,
@@ -93,14 +125,27 @@ mod system {
         pub fn new(len: u64) -> Option<Self> {
             // The slack for alignment is never touched, and so costs only addresses.
             let mapped = usize::try_from(len.checked_add(HUGE_PAGE)?).ok()?;
-            let (anywhere, access) = (std::ptr::null_mut(), PROT_READ | PROT_WRITE);
             // SAFETY: asks for new memory, and changes none that exists.
-            let start = unsafe { libc::mmap(anywhere, mapped, access, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) };
-            let allocation =
-                (start != libc::MAP_FAILED).then(|| Self { start: start.expose_provenance() as u64, mapped })?;
-            // SAFETY: the range is ours, and the advice changes no contents. It is fine for it to be refused.
-            unsafe { libc::madvise(pointer(allocation.address()).cast(), len as usize, libc::MADV_HUGEPAGE) };
-            Some(allocation)
+            let start = unsafe { libc::mmap(std::ptr::null_mut(), mapped, ACCESS, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) };
+            (start != MAP_FAILED).then(|| Self { start: start.expose_provenance() as u64, mapped })
+        }
+
+        /// Replaces the first `len` bytes with shared memory. Threads that fault in one shared mapping queue for its
+        /// lock, so each piece is a mapping of its own.
+        pub fn shared(mut self, len: u64, piece: u64) -> Option<Self> {
+            let (end, flags) = (self.address() + len, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED);
+            for start in (self.address()..end).step_by(piece as usize) {
+                let len = piece.min(end - start);
+                // SAFETY: the range is ours, and nothing points into it yet.
+                if unsafe { libc::mmap(pointer(start).cast(), len as usize, ACCESS, flags, -1, 0) } == MAP_FAILED {
+                    // That may have unmapped the piece, whose addresses another thread may have by now.
+                    let after = start + len;
+                    drop(Self { start: after, mapped: self.mapped - (after - self.start) as usize });
+                    self.mapped = (start - self.start) as usize;
+                    return None;
+                }
+            }
+            Some(self)
         }
 
         pub fn address(&self) -> u64 {
@@ -110,9 +155,22 @@ mod system {
 
     impl Drop for Allocation {
         fn drop(&mut self) {
-            // SAFETY: this is the range that `new` mapped.
+            // SAFETY: the range is within what `new` mapped, and has no other owner.
             unsafe { libc::munmap(pointer(self.start).cast(), self.mapped) };
         }
+    }
+
+    pub fn prefer_huge_pages(address: u64, len: u64) {
+        // SAFETY: the advice changes no contents. It is fine for it to be refused.
+        unsafe { libc::madvise(pointer(address).cast(), len as usize, libc::MADV_HUGEPAGE) };
+    }
+
+    /// Most systems ignore that preference for shared memory. From Linux 6.1 on, this gets huge pages there all the
+    /// same, wherever a small one has been touched.
+    pub fn make_huge(address: u64, len: u64) {
+        const MADV_COLLAPSE: c_int = 25;
+        // SAFETY: the advice changes no contents. It is fine for it to be refused.
+        unsafe { libc::madvise(pointer(address).cast(), len as usize, MADV_COLLAPSE) };
     }
 
     /// A preference rather than a rule, so that a full node does not get the process killed.
@@ -142,10 +200,18 @@ mod system {
             memory::Allocation::new(len.max(HUGE_PAGE)).map(Self)
         }
 
+        pub fn shared(self, _len: u64, _piece: u64) -> Option<Self> {
+            Some(self)
+        }
+
         pub fn address(&self) -> u64 {
             self.0.address()
         }
     }
+
+    pub fn prefer_huge_pages(_address: u64, _len: u64) {}
+
+    pub fn make_huge(_address: u64, _len: u64) {}
 
     pub fn prefer_node(_address: u64, _len: u64, _node: u32) {}
 }

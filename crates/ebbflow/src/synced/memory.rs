@@ -2,7 +2,8 @@
 
 use super::lock::StateLock;
 use super::residents::{Enrolment, Residents};
-use crate::backend::lock;
+use crate::backend::private_copy::PrivateCopy;
+use crate::backend::{lock, process};
 use crate::sync::{Arc, Mutex, Weak};
 use crate::{Block, Fence, HostBlock, HostPool, Pool, Result, Stream};
 use std::fmt;
@@ -12,6 +13,7 @@ enum Owner {
     Host(Mutex<HostBlock>),
     Device(Mutex<Block>, Pool),
     Caller,
+    ForkedChild { _copy: PrivateCopy },
 }
 
 pub(super) struct Memory {
@@ -21,6 +23,8 @@ pub(super) struct Memory {
     owner: Owner,
     /// Whether the address has been out where it could be used without a guard.
     was_lent: AtomicBool,
+    /// The process that pinned it, whose children share it.
+    pinned_in: Option<u32>,
     /// Last, so that it ends only once the block is free.
     enrolment: Option<Enrolment>,
 }
@@ -30,7 +34,8 @@ impl Memory {
         let block = pool.alloc_aligned(capacity as u64, alignment as u64)?;
         let address = block.as_ptr().expose_provenance() as u64;
         let enrolment = Some(Residents::of(block.source(), true)?.enrol(buffer));
-        Ok(Self { owner: Owner::Host(Mutex::new(block)), enrolment, ..Self::adopted(address, capacity) })
+        let pinned_in = block.is_pinned().then(process::generation);
+        Ok(Self { owner: Owner::Host(Mutex::new(block)), pinned_in, enrolment, ..Self::adopted(address, capacity) })
     }
 
     pub fn on_device(
@@ -46,7 +51,24 @@ impl Memory {
     }
 
     pub fn adopted(address: u64, capacity: usize) -> Self {
-        Self { address: address.into(), capacity, owner: Owner::Caller, was_lent: false.into(), enrolment: None }
+        Self {
+            address: address.into(),
+            capacity,
+            owner: Owner::Caller,
+            was_lent: false.into(),
+            pinned_in: None,
+            enrolment: None,
+        }
+    }
+
+    pub fn in_child(copy: PrivateCopy, capacity: usize) -> Self {
+        let address = copy.as_ptr().expose_provenance() as u64;
+        Self { owner: Owner::ForkedChild { _copy: copy }, ..Self::adopted(address, capacity) }
+    }
+
+    /// Whether this is a forked child, and the bytes are its parent's too.
+    pub fn is_parents(&self) -> bool {
+        self.pinned_in.is_some_and(|generation| generation != process::generation())
     }
 
     pub fn is_with(&self, residents: &Residents) -> bool {
@@ -73,7 +95,7 @@ impl Memory {
         match &self.owner {
             Owner::Host(block) => lock(block).inner().map_or((), act),
             Owner::Device(block, _) => act(&mut lock(block)),
-            Owner::Caller => {}
+            Owner::Caller | Owner::ForkedChild { .. } => {}
         }
     }
 

@@ -6,6 +6,8 @@ use super::ranges::Ranges;
 use super::side::{Place, Side};
 use super::state::State;
 use super::uses::Point;
+use crate::backend::private_copy::PrivateCopy;
+use crate::sync::Arc;
 use crate::{Error, Pool, Result, Stream};
 
 impl Side {
@@ -25,8 +27,24 @@ impl State {
         };
         if self.sides[index].memory.capacity < self.bytes {
             self.relocate(index, place)?;
+        } else if self.sides[index].memory.is_parents() {
+            self.stop_sharing(index)?;
         }
         Ok(index)
+    }
+
+    /// Gives a forked child a host side that its parent can neither change nor see. The old one is never unmapped here,
+    /// so guards from before the fork can go on reading it.
+    fn stop_sharing(&mut self, index: usize) -> Result<()> {
+        // What such a guard went on to write would be missing from the copy.
+        if self.leases.iter().any(|(_, lease)| lease.side == index && lease.writes) {
+            return Err(Error::Forked);
+        }
+        let memory = &mut self.sides[index].memory;
+        // SAFETY: the side is that long, no guard is writing it, and a child runs no transfers.
+        let copy = unsafe { PrivateCopy::of(memory.pointer(0), memory.capacity, self.alignment) }?;
+        *memory = Arc::new(Memory::in_child(copy, memory.capacity));
+        Ok(())
     }
 
     /// Whether [`State::side_at`] would allocate on the device of `stream`.

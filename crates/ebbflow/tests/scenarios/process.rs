@@ -1,8 +1,9 @@
 //! Exit and fork. Each test runs itself again in a process of its own.
 
 use crate::rig::*;
-use ebbflow::{Access, Block, Buffer, Config, Device, Error, HostBuffer, HostPool, Pool, Stream, Synced};
+use ebbflow::{Access, Block, Buffer, Config, Device, Error, HostBuffer, HostPool, HostRead, Pool, Stream, Synced};
 use std::cell::RefCell;
+use std::io::{Read, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -58,6 +59,10 @@ fn finish(child: Child) -> String {
 
 /// Runs `body` in a forked copy of this process, and checks that it ends well.
 fn in_fork(body: impl FnOnce()) {
+    expect_success(fork(body));
+}
+
+fn fork(body: impl FnOnce()) -> libc::pid_t {
     // SAFETY: the child runs only `body`, and the C library keeps its heap usable across a fork.
     let child = unsafe { libc::fork() };
     assert!(child >= 0);
@@ -68,6 +73,10 @@ fn in_fork(body: impl FnOnce()) {
             libc::_exit(catch_unwind(AssertUnwindSafe(body)).is_err().into());
         }
     }
+    child
+}
+
+fn expect_success(child: libc::pid_t) {
     let mut status = -1;
     // SAFETY: writes one integer.
     assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
@@ -151,6 +160,97 @@ pub fn fork_early_and_late(open: fn() -> Device, forks: usize) {
     // Writing on the device makes the next read come from there.
     drop(mirror.device_guard(Access::Write, .., &busy, &stream).unwrap());
     assert!(mirror.read(..).unwrap().iter().all(|&byte| byte == 8));
+}
+
+/// Runs `meanwhile` in this process while a forked child is between its two halves.
+fn around_fork<T>(first: impl FnOnce() -> T, meanwhile: impl FnOnce(), second: impl FnOnce(T)) {
+    let (mut parent, mut child) = std::os::unix::net::UnixStream::pair().unwrap();
+    let forked = fork(move || {
+        let kept = first();
+        child.write_all(&[0]).and_then(|()| child.read_exact(&mut [0])).unwrap();
+        second(kept);
+    });
+    parent.read_exact(&mut [0]).unwrap();
+    meanwhile();
+    parent.write_all(&[0]).unwrap();
+    expect_success(forked);
+}
+
+/// The bytes of memory that a child would share with this process, and so not copy.
+fn shared_bytes() -> u64 {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    let ranges = maps.lines().filter_map(|line| line.split_once(" rw-s ")?.0.split_once('-'));
+    let number = |hex| u64::from_str_radix(hex, 16).unwrap();
+    ranges.map(|(start, end)| number(end) - number(start)).sum()
+}
+
+/// A fork copies pinned memory unless that is shared. Goes through pools, staging and sleep.
+fn all_pinned_memory_is_shared(device: &Device) {
+    let (pool, [stream]) = (pool(device, ""), streams(device));
+    let mut before = shared_bytes();
+    let mut expect_more = |bytes| {
+        let now = shared_bytes();
+        assert!(now >= std::mem::replace(&mut before, now) + bytes, "{bytes}");
+    };
+    let host = HostPool::pinned(device, &Config::default()).unwrap();
+    let _blocks = [KIB, 21 * MIB + 1].map(|bytes| host.alloc(bytes).unwrap());
+    expect_more(host.stats().held_bytes);
+    let _staged = Buffer::from_slice(&pool, &vec![1u8; 16 << 20], &stream).unwrap();
+    expect_more(32 * MIB);
+    // SAFETY: the buffer is not used again.
+    unsafe { pool.sleep() }.unwrap();
+    expect_more(16 * MIB);
+}
+
+/// Nothing that a child does with safe code reaches its parent's pinned bytes, or the other way round.
+fn a_child_has_its_own_synced_values(device: &Device) {
+    for settings in ["", "debug=1", "mode=off"] {
+        let host = HostPool::pinned(device, &settings.parse().unwrap()).unwrap();
+        let [data, dropped] = [(); 2].map(|()| Synced::<u8>::new(&host, 5000).unwrap());
+        let fill =
+            |data: &Synced<u8>, byte| data.host_guard(Access::Write, ..).unwrap().as_mut_slice().unwrap().fill(byte);
+        let holds = |data: &Synced<u8>, byte| data.read(..).unwrap()[..] == [byte; 5000];
+        fill(&data, 1);
+        fill(&dropped, 1);
+        let mut dropped = Some(dropped);
+        let change_the_childs = |seen: HostRead<u8>| {
+            assert!(seen[..] == [1; 5000]);
+            drop((seen, dropped.take()));
+            fill(&data, 3);
+            assert!(holds(&data, 3));
+        };
+        around_fork(|| data.read(..).unwrap(), || fill(&data, 2), change_the_childs);
+        assert!(holds(&data, 2) && holds(&dropped.unwrap(), 1));
+
+        let mut open = Some(data.host_guard(Access::Write, ..10).unwrap());
+        in_fork(|| {
+            assert!(matches!(data.read(10..), Err(Error::Forked)));
+            drop(open.take());
+            assert!(holds(&data, 2));
+        });
+    }
+}
+
+#[test]
+fn a_fork_copies_no_pinned_memory_and_safe_code_shares_none() {
+    in_own_processes("process::a_fork_copies_no_pinned_memory_and_safe_code_shares_none", 1, |_| {
+        let sim = sim_with(|_| {});
+        all_pinned_memory_is_shared(sim.device());
+        a_child_has_its_own_synced_values(sim.device());
+    });
+}
+
+/// Named so that it is run with the other tests of the real driver.
+mod gpu {
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn a_fork_copies_no_pinned_memory_and_safe_code_shares_none() {
+        super::in_own_processes("process::gpu::a_fork_copies_no_pinned_memory_and_safe_code_shares_none", 1, |_| {
+            let device = ebbflow::Device::cuda(0).unwrap();
+            super::all_pinned_memory_is_shared(&device);
+            super::a_child_has_its_own_synced_values(&device);
+        });
+    }
 }
 
 #[test]

@@ -1,9 +1,10 @@
 //! Times pinning, fills and copies beside the raw driver on GPU 0, and prints one line of JSON for each row.
-//! Given any of `compaction`, `sweep` and `opencl`, it measures those instead.
+//! Given any of `pinning`, `compaction`, `sweep` and `opencl`, it measures just those.
 //!
 //! A time is the host's, from the first call until the stream is done. Each side's result is checked.
 
 mod driver;
+mod pinning;
 mod pressure;
 mod synced;
 
@@ -18,10 +19,8 @@ const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 const GIB: usize = 1 << 30;
 
-/// Every row, in the table's order.
+/// Every row after those on pinning, in the table's order.
 const ROWS: &[fn(&Bench) -> Outcome<Value>] = &[
-    pinning,
-    pinned_waste,
     synced::upload,
     synced::download,
     synced::partial_upload,
@@ -91,24 +90,6 @@ fn noise(len: usize) -> Vec<u8> {
 
 fn row(name: &str, peer: &str, ours: f64, theirs: f64) -> Value {
     json!({ "name": name, "peer": peer, "seconds": ours, "peer_seconds": theirs })
-}
-
-fn pinning(bench: &Bench) -> Outcome<Value> {
-    let ours = bench.time(3, || Ok(bench.pinned_pool()?.alloc(4 * GIB as u64)?))?;
-    // This takes seconds, so it is warmed up on less and runs once.
-    drop(bench.driver.pin(64 * MIB)?);
-    let start = Instant::now();
-    let _kept = bench.driver.pin(4 * GIB)?;
-    Ok(row("pinning 4 GiB", "`cuMemHostAlloc`", ours, start.elapsed().as_secs_f64()))
-}
-
-fn pinned_waste(bench: &Bench) -> Outcome<Value> {
-    let host = bench.pinned_pool()?;
-    let _blocks = (0..28).map(|_| host.alloc(259 * MIB as u64 / 2)).collect::<Result<Vec<_>, _>>()?;
-    let stats = host.stats();
-    Ok(
-        json!({ "name": "pinned held ÷ live, 28 × 129.5 MiB", "ratio": stats.held_bytes as f64 / stats.live_bytes as f64 }),
-    )
 }
 
 fn pageable_upload(bench: &Bench) -> Outcome<Value> {
@@ -181,12 +162,13 @@ fn main() -> Outcome<()> {
     let (pool, stream) = (Pool::with_config(&device, &Config::default())?, device.create_stream()?);
     let bench = Bench { driver: Driver::open()?, pool, stream };
     let groups: Vec<String> = std::env::args().skip(1).collect();
-    for group in &groups {
-        let rows = match group.as_str() {
+    for group in groups.iter().map(String::as_str).chain(groups.is_empty().then_some("pinning")) {
+        let rows = match group {
+            "pinning" => pinning::rows(&bench)?,
             "compaction" => pressure::compaction(&bench)?,
             "sweep" => pressure::sweep(&bench)?,
             "opencl" => pressure::compaction_on_opencl()?,
-            _ => return Err("usage: ebbflow-transfers [compaction] [sweep] [opencl]".into()),
+            _ => return Err("usage: ebbflow-transfers [pinning] [compaction] [sweep] [opencl]".into()),
         };
         rows.iter().for_each(|row| println!("{row}"));
     }

@@ -101,6 +101,8 @@ functions! {
     cuMemGetInfo_v2(*mut usize, *mut usize);
     cuMemAlloc_v2(*mut u64, usize);
     cuMemFree_v2(u64);
+    cuMemHostAlloc(*mut u64, usize, c_uint);
+    cuMemFreeHost(u64);
     cuMemHostRegister_v2(u64, usize, c_uint);
     cuMemHostUnregister(u64);
     cuMemGetAllocationGranularity(*mut usize, *const PageProperties, c_int);

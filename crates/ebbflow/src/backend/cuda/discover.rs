@@ -9,7 +9,9 @@ use crate::{Device, DeviceInfo, DeviceKind, Error, Result};
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_int};
 
+const IS_INTEGRATED: c_int = 18;
 const READS_PINNED_IN_PLACE: c_int = 91;
+const REGISTERS_HOST_MEMORY: c_int = 99;
 const HAS_PAGES: c_int = 102;
 const HAS_DESCRIPTORS: c_int = 103;
 const HAS_RDMA_PAGES: c_int = 110;
@@ -54,7 +56,7 @@ pub(crate) fn current() -> Result<Device> {
     describe(api, device, Some(handle), None)
 }
 
-/// The NUMA node of the GPU's PCI slot, where the system says.
+/// The NUMA node of the GPU's PCI slot, where the system says. With no node it says -1.
 pub(super) fn host_node(api: &Api, device: c_int) -> Option<u32> {
     let mut slot = [0u8; 32];
     // SAFETY: the name is given one byte less than it has, so it ends in zero.
@@ -98,6 +100,9 @@ pub(super) fn describe(
     Ok(Device::new(Arc::new(Cuda {
         info,
         features: PageFeatures { exportable: cfg!(unix) && has(HAS_DESCRIPTORS), rdma: has(HAS_RDMA_PAGES) },
+        tried_features: Default::default(),
+        is_integrated: has(IS_INTEGRATED),
+        registers: has(REGISTERS_HOST_MEMORY).into(),
         reads_pinned: has(READS_PINNED_IN_PLACE),
         context: Context::new(api, device, context),
         kernels: Default::default(),

@@ -17,15 +17,16 @@ mod ranges;
 
 pub(super) use discover::{count, current, primary};
 
-use super::host::memory::pointer;
+use super::host::memory::{self, pointer};
 use super::{Backend, CaptureState, HostJob, PageFeatures, Paging, RawEvent, RawStream, Work};
-use crate::{DeviceInfo, Result};
+use crate::{DeviceInfo, Error, Result};
 use api::{CAPTURE_IMPLICIT, NOT_READY, PEER_ACCESS_ALREADY_ENABLED, driver};
 use context::Context;
 use std::any::Any;
 use std::ffi::{c_int, c_uint};
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 const NON_BLOCKING_STREAM: c_uint = 1;
 const UNTIMED_EVENT: c_uint = 2;
@@ -37,6 +38,11 @@ type Owner = Arc<dyn Any + Send + Sync>;
 struct Cuda {
     info: DeviceInfo,
     features: PageFeatures,
+    tried_features: OnceLock<Option<PageFeatures>>,
+    /// Whether its memory is the host's.
+    is_integrated: bool,
+    /// Whether the driver locks memory that it did not allocate, as far as is known.
+    registers: AtomicBool,
     /// Whether kernels can use pinned memory at its host address.
     reads_pinned: bool,
     context: Context,
@@ -54,7 +60,9 @@ impl Backend for Cuda {
         let (context, mut free, mut total) = (self.context.enter()?, 0, 0);
         // SAFETY: writes two sizes.
         unsafe { driver!(context.api, cuMemGetInfo_v2(&mut free, &mut total)) }?;
-        Ok(free as u64)
+        // The driver counts the page cache as used, though the system gives that up on demand.
+        let reclaimable = self.is_integrated.then(memory::available).flatten().unwrap_or(0);
+        Ok(reclaimable.min(total as u64).max(free as u64))
     }
 
     fn alloc_chunk(&self, len: u64) -> Result<u64> {
@@ -81,9 +89,15 @@ impl Backend for Cuda {
         self.info.page_size.map(|_| self as _)
     }
 
+    fn alloc_pinned(&self, len: u64) -> Result<Option<u64>> {
+        if self.registers.load(Relaxed) { Ok(None) } else { pinning::alloc(&self.context.enter()?, len).map(Some) }
+    }
+
     unsafe fn pin(&self, address: u64, len: u64) -> Result<()> {
         // SAFETY: passed on to the caller.
-        unsafe { pinning::pin(&self.context.enter()?, address, len) }
+        let result = unsafe { pinning::pin(&self.context.enter()?, address, len) };
+        self.registers.fetch_and(!matches!(result, Err(Error::Unsupported(_))), Relaxed);
+        result
     }
 
     fn unpin(&self, address: u64) -> Result<()> {

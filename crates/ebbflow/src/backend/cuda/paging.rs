@@ -6,6 +6,7 @@ use crate::Result;
 use crate::backend::{PageFeatures, Paging, RawPage};
 use std::ffi::c_int;
 use std::fs::File;
+use std::sync::OnceLock;
 
 const PINNED: c_int = 1;
 const POSIX_DESCRIPTOR: c_int = 1;
@@ -27,6 +28,10 @@ pub(super) fn properties(device: c_int, features: PageFeatures) -> PagePropertie
 impl Paging for Cuda {
     fn features(&self) -> PageFeatures {
         self.features
+    }
+
+    fn tried_features(&self) -> Option<&OnceLock<Option<PageFeatures>>> {
+        Some(&self.tried_features)
     }
 
     fn reserve_addresses(&self, len: u64) -> Result<u64> {

@@ -49,8 +49,9 @@ pub(super) fn total() -> u64 {
     meminfo("MemTotal:").unwrap_or(isize::MAX as u64)
 }
 
-pub(super) fn available() -> u64 {
-    meminfo("MemAvailable:").unwrap_or_else(total)
+/// What could be had without swapping, where the system says.
+pub(in crate::backend) fn available() -> Option<u64> {
+    meminfo("MemAvailable:")
 }
 
 fn meminfo(field: &str) -> Option<u64> {

@@ -112,7 +112,7 @@ impl Backend for Host {
     }
 
     fn free_memory(&self) -> Result<u64> {
-        Ok(memory::available())
+        Ok(memory::available().unwrap_or(self.info.total_memory))
     }
 
     fn alloc_chunk(&self, len: u64) -> Result<u64> {
