@@ -7,7 +7,7 @@ use super::release::Heaps;
 use super::routing::Source;
 use super::watch::Request;
 use super::{Block, Core, Pool};
-use crate::backend::fence::{Blocking, CaptureNotice};
+use crate::backend::fence::CaptureNotice;
 use crate::backend::stream::StreamKey;
 use crate::sync::{Arc, Weak, thread};
 use crate::{Error, Result, Stream};
@@ -145,7 +145,8 @@ impl Arena {
         let core = self.core()?;
         self.freeze_for(origin.map(|origin| core.identify(origin)).transpose()?.map(|party| party.key))?;
         // Any stream may join the capture, and its earlier frees cannot be fenced once it has.
-        core.fence_outstanding(Scope::Everything, Blocking::Never)?;
+        let blocking = core.home.lock().blocking_unasked();
+        core.fence_outstanding(Scope::Everything, blocking)?;
         let (route, life) = (self.route(Source::Capture(origin.cloned()))?, Arc::downgrade(&self.0));
         Ok(Capture { _route: route, _notice: core.device.announce_capture(life) })
     }

@@ -30,6 +30,11 @@ pub(super) struct Asker {
 }
 
 impl State {
+    /// Whether a fence that nobody waits for may block the host, on a driver that has no other way.
+    pub fn blocking_unasked(&self) -> Blocking {
+        if self.is_strict { Blocking::Never } else { Blocking::Allowed }
+    }
+
     /// The streams in `scope` that are not known to be done, each with the stamp that it has to reach.
     pub fn outstanding(&self, scope: Scope) -> BTreeMap<StreamKey, u64> {
         let mut wanted = BTreeMap::new();
@@ -104,7 +109,7 @@ impl Core {
     }
 
     /// Puts a fence after the frees so far on each of `streams`, unless a capture is in the way. `at_hand` is a
-    /// borrowed stream that is valid during this call. `blocking` is for strict streams: the others always allow it.
+    /// borrowed stream that is valid during this call.
     pub fn fence(
         &self,
         streams: &[StreamKey],
@@ -126,7 +131,7 @@ impl Core {
                 Some(stream) => self.device.fence_stream(stream.raw())?,
                 None if after_all.is_some() => after_all.clone(),
                 None => {
-                    after_all = self.fence_everywhere(if key.is_strict() { blocking } else { Blocking::Allowed })?;
+                    after_all = self.fence_everywhere(blocking)?;
                     after_all.clone()
                 }
             };
@@ -150,7 +155,8 @@ impl Core {
 
     /// Finds out, without blocking, which frees in `scope` are done, and promotes their holes.
     pub fn poll(&self, scope: Scope) -> Result<()> {
-        let streams = self.fence_outstanding(scope, Blocking::Never)?;
+        let blocking = self.home.lock().blocking_unasked();
+        let streams = self.fence_outstanding(scope, blocking)?;
         let polled = streams.iter().try_for_each(|&stream| self.poll_stream(stream));
         if !streams.is_empty() {
             self.home.lock().promote();
@@ -193,14 +199,12 @@ impl Core {
         let state = self.home.lock();
         let (before, peers) = (state.outstanding(Scope::Everything), state.users.clone());
         drop(state);
-        if peers.iter().chain([&self.device]).all(Device::can_mark_all_streams)
-            || !before.keys().any(|stream| stream.is_strict())
-        {
+        if peers.iter().chain([&self.device]).all(Device::can_mark_all_streams) {
             return Ok(false);
         }
         self.wait_for_frees()?;
         let state = self.home.lock();
-        Ok(before.into_iter().any(|(stream, stamp)| stream.is_strict() && state.passed(stream) >= stamp))
+        Ok(before.into_iter().any(|(stream, stamp)| state.passed(stream) >= stamp))
     }
 
     /// Blocks until the work on all frees so far is done, except what a capture keeps from being fenced.

@@ -30,3 +30,4 @@ mod sleep;
 mod stats;
 mod steady_state;
 mod streams;
+mod strict;

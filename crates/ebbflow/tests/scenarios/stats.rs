@@ -37,3 +37,21 @@ fn a_device_adds_up_its_pools() {
         assert_eq!((stats.live_bytes, stats.held_bytes, stats.peak_held_bytes), (4 * MIB - 1, 4 * MIB, 12 * MIB));
     });
 }
+
+#[test]
+fn after_a_trim_the_pool_does_not_grow_back_to_an_old_peak() {
+    for resets in [false, true] {
+        on_sim(move |sim| {
+            let (pool, [stream]) = (pool(sim.device(), ""), streams(sim.device()));
+            drop(pool.alloc(8 * GIB, &stream).unwrap());
+            pool.trim().unwrap();
+            if resets {
+                pool.reset_peaks();
+            }
+            let _kept = checkerboard(sim, &pool, 32, 32 * MIB, &stream);
+            let _gathered = pool.alloc(512 * MIB, &stream).unwrap();
+            assert!(pool.stats().held_bytes <= GIB + 64 * MIB, "{:?}", pool.stats());
+            assert_eq!(pool.stats().peak_live_bytes, if resets { GIB } else { 8 * GIB });
+        });
+    }
+}

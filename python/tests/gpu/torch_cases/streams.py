@@ -2,6 +2,7 @@
 
 import ctypes
 
+import ebbflow
 import torch
 from harness import GIB, MIB, at_most, equal, filled, headroom, holds, run_on_ebbflow, settle
 
@@ -89,6 +90,83 @@ def empty_cache_spares_memory_in_use():
     check_read(bounds, 5)
 
 
+def free_under_an_unmarked_read(owner, reader, value):
+    """Right on PyTorch's own allocator for as long as `owner` allocates nothing more."""
+    with torch.cuda.stream(owner):
+        return read_later(filled(256 * MIB, value), reader, 200 * MILLISECOND)
+
+
+def an_unmarked_read_survives_another_streams_allocation():
+    load_kernels()
+    owner, reader, other = (torch.cuda.Stream() for _ in range(3))
+    for room in (400 * MIB, 4 * GIB):
+        with headroom(room):
+            bounds = free_under_an_unmarked_read(owner, reader, 6)
+            owner.synchronize()
+            with torch.cuda.stream(other):
+                block = filled(256 * MIB, 7)
+            torch.cuda.synchronize()
+            check_read(bounds, 6)
+            del block
+
+
+def an_unmarked_read_survives_empty_cache_and_sleep():
+    load_kernels()
+    for give_back in (torch.cuda.empty_cache, lambda: (ebbflow.sleep(), ebbflow.wake())):
+        bounds = free_under_an_unmarked_read(torch.cuda.Stream(), torch.cuda.Stream(), 8)
+        give_back()
+        torch.cuda.synchronize()
+        check_read(bounds, 8)
+
+
+def an_unmarked_read_survives_cupy_on_the_same_stream():
+    import cupy
+
+    ebbflow.cupy.install()
+    load_kernels()
+    cupy.full(256 * MIB, 1, cupy.uint8)
+    settle()
+    bounds = free_under_an_unmarked_read(torch.cuda.default_stream(), torch.cuda.Stream(), 9)
+    array = cupy.full(256 * MIB, 10, cupy.uint8)
+    torch.cuda.synchronize()
+    check_read(bounds, 9)
+    equal(int(array[-1]), 10)
+
+
+def no_stream_waits_for_a_stalled_one_while_there_is_room():
+    load_kernels()
+    settle()
+    stalled = torch.cuda.Stream()
+    with torch.cuda.stream(stalled):
+        torch.cuda._sleep(3000 * MILLISECOND)
+    for _ in range(8):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            holds(filled(256 * MIB, 1), 1)
+    equal(stalled.query(), False)
+    settle()
+
+
+def a_green_contexts_work_survives_empty_cache():
+    from torch.cuda.green_contexts import GreenContext
+
+    # PyTorch aborts if one is destroyed while its streams are known.
+    context = GreenContext.create(16, 0)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(context))
+    context.set_context()
+    try:
+        load_kernels()
+        source, block = torch.full((64 * MIB,), 3, dtype=torch.uint8, pin_memory=True), filled(64 * MIB, 0)
+        torch.cuda._sleep(200 * MILLISECOND)
+        bounds = block.copy_(source, non_blocking=True).aminmax()
+        del source, block
+        other = torch.full((64 * MIB,), 4, dtype=torch.uint8, pin_memory=True)
+        torch.cuda.empty_cache()
+        check_read(bounds, 3)
+        holds(other, 4)
+    finally:
+        context.pop_context()
+
+
 def record_stream_accepts_empty_and_foreign_tensors():
     side = torch.cuda.Stream()
     block = filled(MIB, 4)
@@ -144,7 +222,12 @@ if __name__ == "__main__":
         a_stalled_stream_keeps_its_block_while_others_work,
         memory_moves_between_streams_in_order,
         empty_cache_spares_memory_in_use,
+        an_unmarked_read_survives_another_streams_allocation,
+        an_unmarked_read_survives_empty_cache_and_sleep,
+        an_unmarked_read_survives_cupy_on_the_same_stream,
+        no_stream_waits_for_a_stalled_one_while_there_is_room,
         record_stream_accepts_empty_and_foreign_tensors,
         external_streams_are_ordered,
         a_tensor_outlives_its_external_stream,
+        a_green_contexts_work_survives_empty_cache,
     )

@@ -199,6 +199,9 @@ impl Backend for Driver {
     }
 
     fn record(&self, event: RawEvent, stream: Option<RawStream>) -> Result<()> {
+        if stream.is_none() && !lock(&self.machine).config.has_fence_on_all_streams {
+            return Err(Error::Unsupported("this device has no fence on all streams".into()));
+        }
         self.call(Call::Record, |machine| {
             machine.event(event)?;
             let stream = stream.map(|handle| machine.stream(handle)).transpose()?;
@@ -210,6 +213,15 @@ impl Backend for Driver {
             machine.events.insert(event, point);
             Ok(())
         })
+    }
+
+    fn wait_for_all_streams(&self) -> Result<()> {
+        let end = |machine: &mut Machine| match machine.captures.is_empty() {
+            true => Ok(machine.order.now(None)),
+            false => Err(ruined("waiting for all streams").into()),
+        };
+        self.block_until(&self.call(Call::WaitOnHost, end)?);
+        Ok(())
     }
 
     fn has_passed(&self, event: RawEvent) -> Result<bool> {

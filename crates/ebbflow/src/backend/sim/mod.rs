@@ -44,6 +44,8 @@ pub struct SimConfig {
     pub refuses_rdma: bool,
     /// Whether work runs as soon as it is queued, unless its stream is stalled.
     pub runs_at_once: bool,
+    /// Whether it can fence all streams at once. If not, as before CUDA 12.5, the host can only wait for them.
+    pub has_fence_on_all_streams: bool,
 }
 
 impl Default for SimConfig {
@@ -58,6 +60,7 @@ impl Default for SimConfig {
             address_space: 1 << 60,
             refuses_rdma: false,
             runs_at_once: false,
+            has_fence_on_all_streams: true,
         }
     }
 }

@@ -106,6 +106,7 @@ pub fn after_free(mut state: Locked<'_>, lane: LaneId, at_hand: Option<(StreamKe
     let is_prompt = at_hand.is_some() || state.crowded && !state.is_frozen(key.arena);
     let prompt_owner = key.owner.filter(|owner| is_prompt && !owner.is_strict());
     let prompt: Vec<StreamKey> = key.others.iter().copied().chain(prompt_owner).collect();
+    let blocking = if key.owner.is_some_and(StreamKey::is_strict) { Blocking::Never } else { Blocking::Allowed };
     let is_closed = state.arenas[key.arena].is_closed();
     if prompt.is_empty() && !is_closed && state.counts.live >= state.attend_below {
         return;
@@ -116,7 +117,7 @@ pub fn after_free(mut state: Locked<'_>, lane: LaneId, at_hand: Option<(StreamKe
     let keep = max_idle.map_or(u64::MAX, |max_idle| state.resident_live().saturating_add(max_idle).max(state.reserve));
     drop(state);
 
-    let _ = core.fence(&prompt, at_hand, Blocking::Never);
+    let _ = core.fence(&prompt, at_hand, blocking);
     let excess = core.tally.held().saturating_sub(keep);
     if (is_closed || excess > 0 || afresh) && core.poll(Scope::Everything).is_ok() {
         if is_closed {
