@@ -161,7 +161,25 @@ def a_forked_child_drops_pinned_arrays_while_another_thread_counts_them():
     return True
 
 
+def a_worker_shares_pinned_arrays_but_not_synced_ones():
+    pinned, data = ebbflow.pinned_empty(MIB, "u1"), ebbflow.Synced(MIB, "u1")
+    pinned[:] = 1
+    with data.write() as array:
+        array[:] = 1
+
+    def child():
+        with data.write() as array:
+            array += 1
+        assert holds(data, 2)
+        pinned[:] += 1
+
+    in_fork(child)
+    assert holds(data, 1) and (pinned == 2).all()
+    return True
+
+
 CHECKS = [
+    a_worker_shares_pinned_arrays_but_not_synced_ones,
     shutdown_with_everything_alive_is_quiet,
     a_child_forked_before_first_use_works,
     a_forked_child_gets_errors_and_leaves_the_parents_memory_alone,

@@ -1,9 +1,13 @@
 //! Naming devices on the command line, and listing them.
 
-use crate::Failure;
+use crate::{BAD_INPUT, Failure};
 use ebbflow::sim::{Sim, SimConfig};
+use ebbflow::trace::Trace;
 use ebbflow::{Bytes, Device};
 use std::io::Write;
+
+/// The simulator keeps a record of every page, in real memory.
+pub const MOST_SIMULATED: u64 = 16 << 40;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Choice {
@@ -50,6 +54,14 @@ impl Choice {
             }
         })
     }
+}
+
+pub fn check_can_simulate(trace: &Trace) -> Result<(), Failure> {
+    if trace.context().peak_live > MOST_SIMULATED {
+        let (peak, most) = (Bytes(trace.context().peak_live), Bytes(MOST_SIMULATED));
+        return Err(Failure(BAD_INPUT, format!("{peak} is live at once, which is past the limit of {most}")));
+    }
+    Ok(())
 }
 
 pub fn list(out: &mut impl Write) -> Result<(), Failure> {

@@ -1,6 +1,6 @@
 //! `ebbflow replay`
 
-use crate::devices::Choice;
+use crate::devices::{Choice, MOST_SIMULATED, check_can_simulate};
 use crate::progress::Progress;
 use crate::{BAD_INPUT, BROKEN, Failure, name_of, read_trace};
 use ebbflow::trace::{Pass, Replay, Trace};
@@ -90,6 +90,10 @@ fn write_row(out: &mut impl Write, name: &str, width: usize, cells: &[impl AsRef
 
 fn replay(trace: &Trace, options: &Options, config: &Config, progress: &Progress) -> Result<Outcome, Failure> {
     let (device, sim) = options.device.open()?;
+    // Under a limit that it can simulate, the pool refuses the rest and gives its account.
+    if sim.is_some() && !matches!(config.limit, Some(Amount::Bytes(..=MOST_SIMULATED))) {
+        check_can_simulate(trace)?;
+    }
     let pool = Pool::with_config(&device, config)?;
     let (mut replay, len) = (Replay::new(trace, &pool, options.verify)?, trace.events().len());
     let last = (0..options.passes as usize).try_fold(Pass::default(), |_, pass| {
@@ -110,6 +114,10 @@ pub fn run(options: &Options, out: &mut impl Write) -> Result<(), Failure> {
     config.limit = options.limit.or(config.limit);
     if matches!((options.device, config.limit), (Choice::Sim, Some(Amount::Percent(_)))) {
         return Err(Failure(BAD_INPUT, "sim has no size to take a percentage of: give the limit in bytes".into()));
+    }
+    if let Some(input) = Trace::find_input_among(&options.traces, config.recording_files()) {
+        let cause = format!("EBBFLOW_CONF: the recording could replace {}, which is being replayed", input.display());
+        return Err(Failure(BAD_INPUT, cause));
     }
     let width = options.traces.iter().map(|path| name_of(path).chars().count()).fold("trace".len(), usize::max);
     for (index, path) in options.traces.iter().enumerate() {

@@ -93,9 +93,7 @@ fn check_output(output: &Path, trace: &Path) -> Result<(), Failure> {
     let folder = output.parent().filter(|folder| !folder.as_os_str().is_empty());
     let cause = match () {
         () if folder.is_some_and(|folder| !folder.is_dir()) => "its folder does not exist",
-        () if output.canonicalize().is_ok_and(|it| trace.canonicalize().is_ok_and(|trace| trace == it)) => {
-            "it is the trace itself"
-        }
+        () if Trace::find_input_among(&[trace], [output.into()]).is_some() => "it is the trace itself, or its notes",
         () => return Ok(()),
     };
     Err(Failure(BAD_INPUT, format!("cannot write {}: {cause}", output.display())))

@@ -1,16 +1,14 @@
 //! What ebbflow would do with the trace, found by running it on the simulator with the default settings.
 
 use super::failures::Diagnosis;
-use crate::devices::Choice;
+use crate::Failure;
+use crate::devices::{Choice, MOST_SIMULATED, check_can_simulate};
 use crate::progress::{Progress, STRIDE};
-use crate::{BAD_INPUT, Failure};
 use ebbflow::trace::{Replay, ReplayError, Trace};
 use ebbflow::{Amount, Bytes, Config, Error, OutOfMemory, Pool, Stream};
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::{Duration, Instant};
 
-/// The simulator keeps a record of every page.
-const MOST_LIVE: u64 = 16 << 40;
 /// More than the simulated device has.
 const IMPOSSIBLE: u64 = 1 << 60;
 /// The smallest page, so a limit between two steps allows no more than the lower.
@@ -60,10 +58,7 @@ fn pool(limit: Option<u64>) -> Result<Pool, Failure> {
 
 impl<'a> Simulator<'a> {
     pub fn new(trace: &'a Trace, progress: &'a Progress) -> Result<Self, Failure> {
-        if trace.context().peak_live > MOST_LIVE {
-            let (peak, most) = (Bytes(trace.context().peak_live), Bytes(MOST_LIVE));
-            return Err(Failure(BAD_INPUT, format!("{peak} is live at once, which is past the limit of {most}")));
-        }
+        check_can_simulate(trace)?;
         Ok(Self { trace, progress })
     }
 
@@ -116,7 +111,7 @@ impl<'a> Simulator<'a> {
         failures
             .iter_mut()
             .for_each(|failure| failure.is_served = failure.capacity.map(|_| false).or(failure.is_served));
-        let mut hopeful = failures.iter_mut().filter(|it| it.needed() <= limit(it).min(MOST_LIVE)).peekable();
+        let mut hopeful = failures.iter_mut().filter(|it| it.needed() <= limit(it).min(MOST_SIMULATED)).peekable();
         let pool = pool(None)?;
         let serves = |bytes, limit, stream: &Stream| {
             let is_served = pool.set_limit(Some(Amount::Bytes(limit))).and_then(|()| pool.alloc(bytes, stream)).is_ok();

@@ -41,8 +41,12 @@ impl Outcome {
 fn run(settings: &str, log: impl AsRef<[u8]>, arguments: &[&str]) -> Outcome {
     let directory = tempfile::tempdir().unwrap();
     std::fs::write(directory.path().join("log.csv"), log).unwrap();
+    run_in(directory.path(), settings, arguments)
+}
+
+fn run_in(directory: &std::path::Path, settings: &str, arguments: &[&str]) -> Outcome {
     let mut command = Command::new(env!("CARGO_BIN_EXE_ebbflow"));
-    let output = command.args(arguments).env("EBBFLOW_CONF", settings).current_dir(&directory).output().unwrap();
+    let output = command.args(arguments).env("EBBFLOW_CONF", settings).current_dir(directory).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     Outcome { status: output.status.code().unwrap(), out: text(output.stdout), err: text(output.stderr) }
 }
@@ -184,4 +188,38 @@ fn rows_that_are_skipped_are_noted_on_stderr() {
         outcome.err.contains("no allocation before them") && outcome.err.contains("line 8 is cut off"),
         "{outcome:?}"
     );
+}
+
+#[test]
+#[cfg(unix)]
+fn no_output_replaces_an_input_under_any_name() {
+    const NOTES: &str = "notes";
+    let directory = tempfile::tempdir().unwrap();
+    let path = |name| directory.path().join(name);
+    std::fs::write(path("log.csv"), LOG).unwrap();
+    std::fs::write(path("log.csv.notes"), NOTES).unwrap();
+    std::os::unix::fs::symlink("log.csv", path("soft")).unwrap();
+    for name in ["hard", "later.2.csv", "other.notes"] {
+        std::fs::hard_link(path("log.csv"), path(name)).unwrap();
+    }
+    let run = |settings: &str, arguments: &[&str]| run_in(directory.path(), settings, arguments);
+    let replay = |settings: &str| run(settings, &["replay", "--device", "sim", "log.csv", "log.csv"]);
+    for name in ["log.csv", "./log.csv", "soft", "hard", "log.csv.notes"] {
+        run("", &["report", "log.csv", "-o", name]).assert_fails(2, &[name, "the trace itself"]);
+        replay(&format!("record={name}")).assert_fails(2, &[name, "being replayed"]);
+    }
+    replay("record=later.csv").assert_fails(2, &["later.2.csv"]);
+    replay("record=other,overwrite=false").assert_fails(2, &["other.notes"]);
+    assert_eq!(replay("record=log.csv,overwrite=false").status, 0);
+    assert!(path("log.3.csv").exists());
+    assert_eq!(["log.csv", "log.csv.notes"].map(|name| std::fs::read_to_string(path(name)).unwrap()), [LOG, NOTES]);
+}
+
+#[test]
+fn a_block_of_a_pebibyte_is_refused_on_every_device() {
+    let log = format!("Thread,Time,Action,Pointer,Size,Stream\n1,0,allocate,0x1,{},0\n", 1u64 << 50);
+    replay("", &log, &[]).assert_fails(2, &["log.csv", "past the limit of 16"]);
+    run("", &log, &["report", "log.csv"]).assert_fails(2, &["log.csv", "past the limit of 16"]);
+    replay("", &log, &["--limit", "1GiB"]).assert_fails(1, &["log.csv"]);
+    run("", &log, &["replay", "log.csv", "--device", "host", "--verify"]).assert_fails(1, &["log.csv"]);
 }

@@ -3,6 +3,7 @@
 mod builder;
 mod cells;
 mod context;
+mod files;
 mod input;
 mod notes;
 mod origins;

@@ -9,7 +9,7 @@ use super::{Account, Event, Source};
 use crate::Cause;
 use std::collections::HashMap;
 use std::io::{BufReader, Read};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 pub(super) const MAGIC: &str = "ebbflow-notes";
 pub(super) const VERSION: &str = "1";
@@ -22,12 +22,6 @@ pub(super) const CAUSES: [(Cause, &str); 4] = [
     (Cause::Withheld, "withheld"),
 ];
 pub(super) const ESCAPES: [(char, char); 4] = [('\\', '\\'), ('\t', 't'), ('\n', 'n'), ('\r', 'r')];
-
-pub(super) fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
-    let mut name = path.as_os_str().to_owned();
-    name.push(suffix);
-    name.into()
-}
 
 fn unescape(field: &str) -> String {
     let (mut chars, mut text) = (field.chars(), String::new());
@@ -69,12 +63,9 @@ pub(super) struct Notes {
 }
 
 impl Notes {
-    /// The notes of `run.csv` or `run.csv.gz`: `run.csv.notes`, gzipped or not.
+    /// The notes of `log`, if it has any.
     pub fn beside(log: &Path) -> Self {
-        let unzipped = log.extension().filter(|end| end.eq_ignore_ascii_case("gz")).map(|_| log.with_extension(""));
-        let stems = [Some(log), unzipped.as_deref()].into_iter().flatten();
-        let mut paths = stems.flat_map(|stem| [".notes", ".notes.gz"].map(|suffix| with_suffix(stem, suffix)));
-        let Some(path) = paths.find(|path| path.is_file()) else { return Self::default() };
+        let Some(path) = super::files::notes_of(log) else { return Self::default() };
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let opened = input::open(&path, None).map_err(|error| error.to_string()).and_then(|input| {
             let mut lines = Lines::new(input.bytes);

@@ -1,5 +1,6 @@
 //! Records a pool's requests to a file.
 
+use super::files::{MOST_FILES, numbered};
 use super::writer::{Action, Call, Row, Writer};
 use crate::backend::{exit, file_lock, lock};
 use crate::pool::{Deed, Observer, Sighting};
@@ -9,9 +10,6 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
-
-/// Numbered files that are tried before giving up.
-const MOST_FILES: u32 = 10_000;
 
 struct Recorder {
     writer: Writer,
@@ -63,7 +61,7 @@ impl Pool {
     pub(crate) fn record_as_set(&self, config: &Config) -> Result<()> {
         static USED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
         let Some(wanted) = &config.record else { return Ok(()) };
-        for path in (1..=MOST_FILES).map(|number| numbered(wanted, number)) {
+        for path in numbered(wanted) {
             if lock(&USED).contains(&path) {
                 continue;
             }
@@ -88,12 +86,6 @@ impl Pool {
 
 fn failure(path: &Path, cause: &io::Error) -> Error {
     Error::Recording { path: path.into(), cause: cause.to_string() }
-}
-
-fn numbered(path: &Path, number: u32) -> PathBuf {
-    let mut extension = std::ffi::OsString::from(number.to_string());
-    path.extension().iter().for_each(|end| extension.extend([".".as_ref(), *end]));
-    if number == 1 { path.into() } else { path.with_extension(extension) }
 }
 
 /// Opens and locks the file without changing it, unless it is taken.

@@ -1,6 +1,7 @@
 //! Writes a recording: a log in RMM's format, and the notes beside it. `docs/traces.md` gives the format.
 
-use super::notes::{CAUSES, ESCAPES, MAGIC, MOST_NUMBERS, VERSION, with_suffix};
+use super::files::notes_for;
+use super::notes::{CAUSES, ESCAPES, MAGIC, MOST_NUMBERS, VERSION};
 use super::origins::clip;
 use crate::OutOfMemory;
 use crate::backend::{lock, process};
@@ -174,7 +175,7 @@ impl Writer {
         push_field(&mut heading, device);
         let state = State {
             log: (File::create(path)?, "Thread,Time,Action,Pointer,Size,Stream\n".into()),
-            notes: (File::create(with_suffix(path, ".notes"))?, format!("{heading}\t{total}\t{}\n", or_dash(limit))),
+            notes: (File::create(notes_for(path))?, format!("{heading}\t{total}\t{}\n", or_dash(limit))),
             rows: 0,
             held: None,
             tags: Names::default(),
