@@ -14,7 +14,8 @@ pub struct Capture {
     thread: u64,
     mode: c_int,
     is_ruined: bool,
-    graph: Graph,
+    /// Its handle is the capture's.
+    pub graph: Graph,
 }
 
 /// A stream's part in a capture. The stream that began it has branch 0.
@@ -119,7 +120,7 @@ entries! {
         require(!driver.is_legacy(stream), STREAM_CAPTURE_UNSUPPORTED)?;
         let stream = driver.streams.get_mut(&stream).filter(|stream| stream.capture.is_none()).ok_or(ILLEGAL_STATE)?;
         stream.capture = Some(Place { capture, branch: 0 });
-        let (context, graph) = (stream.context, Graph { nodes: Vec::new(), branches: 1 });
+        let (context, graph) = (stream.context, Graph { nodes: Vec::new(), branches: 1, user_objects: Vec::new() });
         driver.captures.insert(capture, Capture { context, thread: thread::id(), mode, is_ruined: false, graph });
         Ok(())
     }
@@ -135,7 +136,7 @@ entries! {
         require(capture.mode == RELAXED || capture.thread == thread::id(), STREAM_CAPTURE_WRONG_THREAD)?;
         require(!capture.is_ruined, STREAM_CAPTURE_INVALIDATED)?;
         require(capture.graph.is_joined(), STREAM_CAPTURE_UNJOINED)?;
-        *out = driver.new_handle();
+        *out = place.capture;
         driver.graphs.insert(*out, capture.graph);
         Ok(())
     }
@@ -144,11 +145,14 @@ entries! {
         put(status, driver().capture_status(handle)?.0)
     }
 
-    fn cuStreamGetCaptureInfo_v2(handle: Handle, status: Out<c_int>, id: Out<u64>, graph: usize, nodes: usize, count: usize) {
-        require([graph, nodes, count] == [0; 3], NOT_SUPPORTED)?;
+    fn cuStreamGetCaptureInfo_v2(handle: Handle, status: Out<c_int>, id: Out<u64>, graph: Out<Handle>, nodes: usize, count: usize) {
+        require([nodes, count] == [0; 2], NOT_SUPPORTED)?;
         let (state, capture) = driver().capture_status(handle)?;
         if let Some((id, capture)) = id.zip(capture) {
             id.write(capture as u64);
+        }
+        if let Some((graph, capture)) = graph.zip(capture) {
+            graph.write(capture);
         }
         put(status, state)
     }

@@ -11,6 +11,7 @@ use crate::kernels::{Function, Module};
 use crate::memory::{HostRange, Mapping};
 use crate::pages::Page;
 use crate::streams::Stream;
+use crate::user_objects::UserObjects;
 use ebbflow::sim::engine::{Engine, Point};
 use std::collections::BTreeMap;
 use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
@@ -25,6 +26,7 @@ pub struct Driver {
     pub captures: BTreeMap<Handle, Capture>,
     pub graphs: BTreeMap<Handle, Graph>,
     pub executables: BTreeMap<Handle, Graph>,
+    pub user_objects: UserObjects,
     pub modules: BTreeMap<Handle, Module>,
     pub functions: BTreeMap<Handle, Function>,
     pub pages: BTreeMap<Handle, Page>,
@@ -49,6 +51,7 @@ pub fn block_until(point: &Point) {
         driver.engine.run(point);
         !driver.engine.observe(point)
     }));
+    driver().forget_finished_launches();
 }
 
 impl Driver {
@@ -61,6 +64,7 @@ impl Driver {
     /// Work runs as late as it can: the first poll finds it unfinished, and sets it going.
     pub fn poll(&mut self, point: &Point) -> bool {
         let reached = self.engine.observe(point);
+        self.forget_finished_launches();
         self.engine.run(point);
         reached
     }

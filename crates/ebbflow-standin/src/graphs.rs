@@ -3,7 +3,9 @@
 use crate::codes::*;
 use crate::driver::{Driver, driver};
 use crate::streams::Work;
+use crate::user_objects::UserObject;
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 #[derive(Clone)]
 pub enum Node {
@@ -19,6 +21,7 @@ pub struct Graph {
     /// In the order of capture, each with its branch.
     pub nodes: Vec<(usize, Node)>,
     pub branches: usize,
+    pub user_objects: Vec<Arc<UserObject>>,
 }
 
 impl Graph {
@@ -80,6 +83,8 @@ entries! {
         streams.resize_with(graph.branches, || driver.engine.create_stream());
         let result = driver.replay(&graph, &streams);
         streams[1..].iter().try_for_each(|&branch| driver.engine.destroy_stream(branch))?;
+        let end = driver.engine.now(stream)?;
+        driver.user_objects.keep_until(end, graph.user_objects);
         result
     }
 

@@ -26,6 +26,8 @@ mod graphs;
 mod kernels;
 mod memory;
 mod pages;
+mod queries;
 mod quirks;
 mod streams;
 mod thread;
+mod user_objects;
