@@ -1,6 +1,6 @@
 //! Records events, and says when the driver cannot.
 
-use super::api::{NOT_SUPPORTED, driver};
+use super::api::{CAPTURE_IMPLICIT, NOT_SUPPORTED, driver};
 use super::context::{self, Context};
 use crate::backend::{RawEvent, RawStream};
 use crate::{Error, Result};
@@ -29,6 +29,11 @@ fn is_in_a_green_context(context: &Context) -> Result<bool> {
     let (api, mut green) = (context.api, 0);
     api.check_running()?;
     if api.cuStreamGetGreenCtx.is_none() || context::current(api)? == 0 {
+        return Ok(false);
+    }
+    // Any other question about the legacy stream would ruin the capture of a stream that it waits for.
+    // SAFETY: writes one integer.
+    if unsafe { driver!(api, cuStreamIsCapturing(0, &mut 0) or CAPTURE_IMPLICIT) }? != 0 {
         return Ok(false);
     }
     // SAFETY: writes one handle. The call is refused where there are no green contexts.
