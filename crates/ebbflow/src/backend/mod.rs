@@ -10,6 +10,7 @@ pub(crate) mod fence;
 #[cfg(feature = "trace")]
 pub(crate) mod file_lock;
 mod host;
+mod joining;
 pub(crate) mod memory;
 #[cfg(feature = "opencl")]
 pub mod opencl;

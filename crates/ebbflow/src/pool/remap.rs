@@ -75,6 +75,14 @@ impl Pool {
     /// Lets kernels on `peer` use all of this pool's memory, present and future. If it fails, some of the memory
     /// may be open to the peer already, and it can be tried again. Waits for other threads' calls to the driver.
     pub fn grant_peer_access(&self, peer: &Device) -> Result<()> {
+        self.open_pages_to(peer)?;
+        let (device, peer) = (&self.core()?.device, peer.info().ordinal);
+        if peer == device.info().ordinal { Ok(()) } else { device.call(|backend| backend.share_chunks(peer)) }
+    }
+
+    /// Like [`Pool::grant_peer_access`], but leaves it to the program to enable peer access between the contexts. That
+    /// opens chunks, and no pages.
+    pub fn open_pages_to(&self, peer: &Device) -> Result<()> {
         let core = self.core()?;
         let (ours, theirs) = (core.device.info(), peer.info());
         if ours.kind != theirs.kind {
@@ -91,7 +99,6 @@ impl Pool {
             mapped.flat_map(|(_, arena)| arena.homes().map(|(site, _)| site).chain(arena.panes())).collect();
         drop(state);
 
-        core.device.call(|backend| backend.share_chunks(theirs.ordinal))?;
         self.add_user(peer)?;
         for site in &sites {
             core.device.call(|backend| backend.pages()?.grant_access(site.address, site.len(), &peers))?;
