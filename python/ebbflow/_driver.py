@@ -3,15 +3,21 @@
 import ctypes
 import os
 
+_DEVICE_ORDINAL_ATTRIBUTE = 9
+_PER_THREAD_STREAM = 2
+
+
+def _loaded() -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return None
+
 
 def devices_with_context() -> list[int] | None:
     """The devices whose primary context exists, or None if nothing has started CUDA. Does not block."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
-    except OSError:
-        return None
-    count = ctypes.c_int()
-    if driver.cuDeviceGetCount(ctypes.byref(count)) != 0:
+    driver, count = _loaded(), ctypes.c_int()
+    if driver is None or driver.cuDeviceGetCount(ctypes.byref(count)) != 0:
         return None
 
     def is_active(device: int) -> bool:
@@ -22,12 +28,29 @@ def devices_with_context() -> list[int] | None:
     return [device for device in range(count.value) if is_active(device)]
 
 
+def can_reach(user: int, owner: int) -> bool:
+    """Whether kernels on one device can be given access to another's memory. Does not block."""
+    driver, answer = _loaded(), ctypes.c_int()
+    return bool(driver and driver.cuDeviceCanAccessPeer(ctypes.byref(answer), user, owner) == 0 and answer.value)
+
+
 def device_of(address: int) -> int | None:
     """The device that an address belongs to, or None if CUDA does not know it. Does not block."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
-    except OSError:
+    driver, device = _loaded(), ctypes.c_int(-1)
+    if driver is None:
         return None
-    device, device_ordinal_attribute = ctypes.c_int(-1), 9
-    status = driver.cuPointerGetAttribute(ctypes.byref(device), device_ordinal_attribute, ctypes.c_uint64(address))
+    status = driver.cuPointerGetAttribute(ctypes.byref(device), _DEVICE_ORDINAL_ATTRIBUTE, ctypes.c_uint64(address))
     return device.value if status == 0 and device.value >= 0 else None
+
+
+def device_of_stream(stream: int) -> int | None:
+    """The device that a stream was made on, or None for a default stream, which is on each. Does not block."""
+    driver, context, device = _loaded(), ctypes.c_void_p(), ctypes.c_int()
+    if driver is None or stream <= _PER_THREAD_STREAM:
+        return None
+    if driver.cuStreamGetCtx(ctypes.c_void_p(stream), ctypes.byref(context)) or driver.cuCtxPushCurrent_v2(context):
+        return None
+    try:
+        return device.value if driver.cuCtxGetDevice(ctypes.byref(device)) == 0 else None
+    finally:
+        driver.cuCtxPopCurrent_v2(ctypes.byref(context))

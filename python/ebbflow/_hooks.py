@@ -1,4 +1,4 @@
-"""Warns when another library replaces one of ebbflow's allocator hooks."""
+"""Hooks a library's functions, and warns when another library replaces one of ebbflow's allocator hooks."""
 
 import atexit
 import functools
@@ -10,6 +10,20 @@ _checks: dict[str, Callable[[], bool]] = {}
 _warned: set[str] = set()
 
 
+def wrap(holder: object, name: str, around: Callable[..., Any]) -> None:
+    """Has `around` called in place of `holder.name`, with that function first. Repeatable, and does not block."""
+    original = getattr(holder, name)
+    if getattr(original, "_ebbflow_wrapped", False):
+        return
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    wrapped.__dict__["_ebbflow_wrapped"] = True
+    setattr(holder, name, wrapped)
+
+
 def warn_when_replaced(library: str, holder: object, setter: str, is_installed: Callable[[], bool]) -> None:
     """Gives one RuntimeWarning once `is_installed` turns false. Repeatable, and does not block.
 
@@ -17,18 +31,13 @@ def warn_when_replaced(library: str, holder: object, setter: str, is_installed: 
     """
     _checks[library] = is_installed
     _warned.discard(library)
-    original = getattr(holder, setter)
-    if getattr(original, "_ebbflow_watched", False):
-        return
 
-    @functools.wraps(original)
-    def watched(*args: Any, **kwargs: Any) -> Any:
+    def watched(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        _check(library, stacklevel=3)
+        _check(library, stacklevel=4)
         return result
 
-    watched.__dict__["_ebbflow_watched"] = True
-    setattr(holder, setter, watched)
+    wrap(holder, setter, watched)
 
 
 @atexit.register

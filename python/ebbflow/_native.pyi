@@ -44,6 +44,9 @@ def stats(device: int) -> _Stats | None:
 def trim(device: int | None = None) -> int:
     """Gives the free memory of open pools back, and returns how many bytes. Does not start CUDA."""
 
+def open_to_peer(device: int, peer: int) -> None:
+    """Lets `peer`, which must have a context, use the pages of the device's pool, present and future."""
+
 def compact(budget: int | None, device: int) -> tuple[int, int, int]:
     """The blocks and bytes moved, and the bytes freed. Does not start CUDA."""
 
@@ -77,10 +80,13 @@ class Block:
     """Device memory, freed when this is collected or by `free`.
 
     With `stream=None` the memory is idle, and its free waits for all streams. Otherwise `stream` is a handle that
-    is valid now. The block then keeps the rule of that library's own allocator.
+    is valid now. The block then keeps the rule of that library's own allocator. If the stream is capturing,
+    the memory lasts as long as the graph. `owner` is not used.
     """
 
-    def __new__(cls, library: _Library, device: int, size: int, stream: int | None = None) -> Block: ...
+    def __new__(
+        cls, library: _Library, device: int, size: int, stream: int | None = None, owner: object = None
+    ) -> Block: ...
     @property
     def address(self) -> int: ...
     @property
@@ -89,12 +95,18 @@ class Block:
 
 @final
 class Arena:
-    """The memory of one or more graphs. Keep it for as long as they may be launched."""
+    """The memory of a graph."""
 
     def __new__(cls, device: int) -> Arena: ...
     def begin_capture(self, stream: int) -> None:
-        """Call before the capture begins. Blocks on `stream`, or on streams that join it, then come from here."""
-    def end_capture(self) -> None: ...
+        """Call before the capture begins, and keep `stream` valid until `follow_capture`."""
+    def follow_capture(self) -> None:
+        """Call once it has begun. Blocks on its streams then come from here, and last as long as the graph."""
+    def end_capture(self) -> None:
+        """Takes `begin_capture` back, unless the capture is followed."""
+
+def notice_ended_captures() -> None:
+    """Does now what the next allocation or trim would: ends announcements, and frees dead graphs' memory."""
 
 @final
 class TagScope:

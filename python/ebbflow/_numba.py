@@ -1,20 +1,23 @@
 """Numba's external memory manager plug-in."""
 
 import contextlib
-import ctypes
 import functools
 import gc
 import sys
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from numba.cuda.cudadrv import driver
 
-from . import _hooks, _native
+from . import _hooks, _native, _peers
 
 _CUDA_ERROR_OUT_OF_MEMORY = 2
+
+
+class _Pointer(driver.MemoryPointer):  # type: ignore[misc]
+    """A block of the pool."""
 
 
 class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):  # type: ignore[misc]
@@ -29,13 +32,14 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
     def initialize(self) -> None:
         # Numba batches its own frees, each of which stalls the device, up to a share of this.
         if not self.deallocations.memory_capacity:
-            self.deallocations.memory_capacity = driver.driver.cuMemGetInfo()[1]
+            self.deallocations.memory_capacity = driver.NumbaCUDAMemoryManager.get_memory_info(self).total
+            _peers.open_pools()
 
     def memalloc(self, size: int) -> Any:
         block = self._allocate(int(size))
+        _peers.note_allocation(self._device)
         release = functools.partial(self._release, block)
-        address = ctypes.c_void_p(block.address)
-        pointer = driver.MemoryPointer(weakref.proxy(self.context), address, size, finalizer=release)
+        pointer = _Pointer(weakref.proxy(self.context), _address(block), size, finalizer=release)
         # The program's own exit handlers may still use the array.
         pointer._finalizer.atexit = False
         return pointer
@@ -84,6 +88,19 @@ class MemoryManager(driver.GetIpcHandleMixin, driver.HostOnlyCUDAMemoryManager):
         return int(self.context.device.id)
 
 
+def _address(block: _native.Block) -> Any:
+    # Numba calls the driver through NVIDIA's bindings or through ctypes, and each has its own type for this.
+    if hasattr(driver, "binding"):
+        return driver.binding.CUdeviceptr(block.address)
+    return driver.drvapi.cu_device_ptr(block.address)
+
+
+def _allocation_size(ask_driver: Callable[[Any], int], /, devmem: Any) -> int:
+    # For an array Numba asks the driver, whose answer is a page or chunk: a fill of that size hits the neighbours.
+    owner = getattr(getattr(devmem, "gpu_data", None), "owner", None)
+    return int(owner.size) if isinstance(owner, _Pointer) else ask_driver(devmem)
+
+
 def install() -> None:
     if not all(isinstance(manager, MemoryManager) for manager in _managers()):
         raise _native.Error(
@@ -94,7 +111,10 @@ def install() -> None:
     if named != "default" and not is_installed():
         warnings.warn(f"ebbflow takes the place of NUMBA_CUDA_MEMORY_MANAGER={named}", RuntimeWarning, 3)
     driver.set_memory_manager(MemoryManager)
-    _guard_reset()
+    # Raising from the manager's own `reset` would not do: Numba resets the device regardless.
+    _hooks.wrap(driver.Device, "reset", _reset)
+    _hooks.wrap(driver, "device_memory_size", _allocation_size)
+    _hooks.wrap(driver.Context, "enable_peer_access", _peers.after_enabling)
     _hooks.warn_when_replaced("Numba", sys.modules["numba.cuda"], "set_memory_manager", is_installed)
 
 
@@ -107,18 +127,10 @@ def _managers() -> list[Any]:
     return [context.memory_manager for context in contexts if context is not None]
 
 
-@functools.cache
-def _guard_reset() -> None:
-    # Raising from the manager's own `reset` would not do: Numba resets the device regardless.
-    original = driver.Device.reset
-
-    @functools.wraps(original)
-    def reset(device: Any) -> None:
-        if int(device.id) in _native.open_devices():
-            raise _native.Error(
-                "numba.cuda.close() and Device.reset() would destroy the context under ebbflow's pool. "
-                "To give memory back, drop the arrays and call ebbflow.trim()"
-            )
-        original(device)
-
-    driver.Device.reset = reset
+def _reset(reset: Callable[[Any], None], /, device: Any) -> None:
+    if int(device.id) in _native.open_devices():
+        raise _native.Error(
+            "numba.cuda.close() and Device.reset() would destroy the context under ebbflow's pool. "
+            "To give memory back, drop the arrays and call ebbflow.trim()"
+        )
+    reset(device)

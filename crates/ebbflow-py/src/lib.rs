@@ -3,6 +3,7 @@
 mod detached;
 mod dlpack;
 mod fill;
+mod graphs;
 mod host_block;
 mod objects;
 mod pinned;
@@ -122,7 +123,15 @@ fn stats(py: Python<'_>, device: u32) -> PyResult<Option<Bound<'_, PyDict>>> {
 #[pyfunction]
 #[pyo3(signature = (device = None))]
 fn trim(py: Python<'_>, device: Option<u32>) -> PyResult<u64> {
-    without_gil(py, || runtime::chosen_gpus(device).map(|gpu| gpu.pool.trim()).sum())
+    without_gil(py, || {
+        graphs::catch_up();
+        runtime::chosen_gpus(device).map(|gpu| gpu.pool.trim()).sum()
+    })
+}
+
+#[pyfunction]
+fn open_to_peer(py: Python<'_>, device: u32, peer: u32) -> PyResult<()> {
+    without_gil(py, || Gpu::get(device)?.pool.open_pages_to(&ebbflow::Device::cuda(peer)?))
 }
 
 #[pyfunction]
@@ -171,7 +180,7 @@ mod _native {
     #[pymodule_export]
     use super::host_block::{PinnedBlock, pinned_stats, trim_host};
     #[pymodule_export]
-    use super::objects::{Arena, Block};
+    use super::objects::{Arena, Block, notice_ended_captures};
     #[pymodule_export]
     use super::sleep::{TagScope, sleep, tags, wake};
     #[pymodule_export]
@@ -180,7 +189,8 @@ mod _native {
     use super::watching::{Recording, findings};
     #[pymodule_export]
     use super::{
-        _simulate, Error, command, compact, configure, memory_info, open_devices, set_limit, stats, torch_table, trim,
+        _simulate, Error, command, compact, configure, memory_info, open_devices, open_to_peer, set_limit, stats,
+        torch_table, trim,
     };
     use pyo3::prelude::*;
 

@@ -143,6 +143,7 @@ impl Gpu {
     #[inline]
     pub fn for_allocating(ordinal: u32) -> Result<&'static Self> {
         let gpu = Self::get(ordinal)?;
+        crate::graphs::catch_up();
         crate::sleep::follow_tag(gpu).map(|()| gpu)
     }
 

@@ -105,6 +105,7 @@ impl TagScope {
 
 /// Calls `action` on the open pools, or on one, once each has the tags named. With no names that is all tags.
 fn on_pools(names: &[String], device: Option<u32>, action: impl Fn(&Pool, &[&str]) -> Result<()>) -> Result<()> {
+    crate::graphs::catch_up();
     let gpus: Vec<&Gpu> = runtime::chosen_gpus(device).collect();
     let mut tags = lock(&TAGS);
     if let Some(name) = names.iter().find(|&name| name != Pool::UNTAGGED && !tags.known.contains_key(name)) {

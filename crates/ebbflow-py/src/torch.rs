@@ -151,7 +151,10 @@ extern "C" fn reset_peaks(device: u32) -> c_int {
 }
 
 extern "C" fn trim() -> c_int {
-    guarded(|| runtime::open_gpus().try_for_each(|gpu| gpu.pool.trim().map(drop)))
+    guarded(|| {
+        crate::graphs::catch_up();
+        runtime::open_gpus().try_for_each(|gpu| gpu.pool.trim().map(drop))
+    })
 }
 
 extern "C" fn set_fraction(device: u32, fraction: f64) -> c_int {

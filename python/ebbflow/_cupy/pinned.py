@@ -9,7 +9,7 @@ from .. import _native
 _CUDA_OUT_OF_MEMORY = 2
 
 
-class PinnedMemoryPool:
+class PinnedMemoryPool(cuda.PinnedMemoryPool):  # type: ignore[misc]
     """CuPy's view of the pinned pool, which it shares with the other libraries."""
 
     def malloc(self, size: int) -> Any:

@@ -7,6 +7,7 @@ import cupy
 from cupy.cuda import memory
 
 from .. import _driver, _hooks, _native
+from . import graphs, peers
 from .pinned import PinnedMemoryPool
 from .pool import MemoryPool, cap
 
@@ -29,6 +30,8 @@ def install() -> None:
         previous.free_all_blocks()
     cupy.cuda.set_pinned_memory_allocator(_pinned_pool.malloc)
     cupy._default_pinned_memory_pool = _pinned_pool
+    graphs.install()
+    peers.install()
     _hooks.warn_when_replaced("CuPy", cupy.cuda, "set_allocator", is_installed)
 
 

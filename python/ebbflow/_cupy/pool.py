@@ -8,29 +8,35 @@ from typing import Any
 from cupy import cuda
 from cupy.cuda import memory_hook, runtime
 
-from .. import _native
+from .. import _native, _peers
+from . import memory_hooks
 
 # With this set, CuPy sends the null stream's work to the per-thread stream.
 _NULL_STREAM: int = runtime.streamPerThread if int(os.environ.get("CUPY_CUDA_PER_THREAD_DEFAULT_STREAM") or 0) else 0
 
 
-class MemoryPool:
+class MemoryPool(cuda.MemoryPool):  # type: ignore[misc]
     """CuPy's view of the current device's pool, which it shares with the other libraries."""
 
     def malloc(self, size: int) -> Any:
         """Allocates on the current stream. May block when memory is short."""
         if size == 0:
             return cuda.MemoryPointer(cuda.Memory(0), 0)
-        if memory_hook.get_memory_hooks():
-            warnings.warn("ebbflow does not call a cupy.cuda.MemoryHook; use ebbflow.stats()", RuntimeWarning, 2)
         device = runtime.getDevice()
+        if memory_hook.get_memory_hooks():
+            return cuda.MemoryPointer(memory_hooks.observed(self._block, device, size), 0)
+        block = self._block(device, size)
+        return cuda.MemoryPointer(cuda.UnownedMemory(block.address, size, block, device), 0)
+
+    def _block(self, device: int, size: int) -> _native.Block:
         try:
             block = _allocate(device, size)
         except _native.OutOfMemoryError:
             block = None
         if block is None:
             block = self._retry(device, size)
-        return cuda.MemoryPointer(cuda.UnownedMemory(block.address, size, block, device), 0)
+        _peers.note_allocation(device)
+        return block
 
     def _retry(self, device: int, size: int) -> _native.Block:
         # Arrays in reference cycles hold memory until the collector runs.
@@ -56,8 +62,8 @@ class MemoryPool:
         self.free_all_blocks()
 
     def n_free_blocks(self) -> int:
-        """Raises Error. Does not block."""
-        raise _native.Error("MemoryPool.n_free_blocks is not supported under ebbflow; use free_bytes")
+        """1 if the pool holds memory that is not in use, else 0: it keeps no list of blocks. Does not block."""
+        return int(self.free_bytes() > 0)
 
     def used_bytes(self) -> int:
         """The bytes in CuPy's live blocks. Does not block."""
@@ -100,13 +106,4 @@ def cap(size: int | None, fraction: float | None) -> int | str | None:
 
 
 def _allocate(device: int, size: int) -> _native.Block:
-    stream = cuda.get_current_stream(device)
-    try:
-        return _native.Block("cupy", device, size, stream.ptr or _NULL_STREAM)
-    except _native.Error as error:
-        if "capture was not announced" in str(error):
-            raise _native.Error(
-                "CuPy allocated during a graph capture that ebbflow was not told about. In place of begin_capture "
-                "and end_capture, write `with ebbflow.cupy.capture(stream) as graph:`"
-            ) from None
-        raise
+    return _native.Block("cupy", device, size, cuda.get_current_stream(device).ptr or _NULL_STREAM)

@@ -6,11 +6,14 @@ The GPU may be shared, so nothing here depends on how much of it is free.
 import ctypes
 import gc
 import importlib.util
+import io
+import json
 import os
 import pickle
 import sys
 import threading
 import traceback
+from unittest import mock
 
 import ebbflow
 import pytest
@@ -123,8 +126,7 @@ def cupy_pool_answers_from_ebbflow():
     assert pool.free_bytes() >= 256 * MIB
     pool.free_all_blocks()
     assert pool.total_bytes() == 0
-    with pytest.raises(ebbflow.Error, match="n_free_blocks"):
-        pool.n_free_blocks()
+    assert pool.n_free_blocks() == 0 and isinstance(pool, cupy.cuda.MemoryPool)
 
     pool.set_limit(size=GIB)
     cycle = [cupy.empty(768 * MIB, "u1")]
@@ -162,12 +164,30 @@ def cupy_graphs_keep_their_memory():
         with pytest.raises(ebbflow.Error, match="cannot be launched"):
             failed.launch()
 
-        stream.begin_capture()
-        x.fill(4)
-        with pytest.raises(ebbflow.Error, match=r"ebbflow\.cupy\.capture"):
-            cupy.empty(MIB)
-        stream.end_capture()
-        assert (x + x).get()[0] == 6
+
+def cupy_calls_memory_hooks():
+    import cupy
+    from cupy.cuda import memory_hooks
+
+    ebbflow.trim()
+    with memory_hooks.DebugPrintHook(file=(log := io.StringIO())):
+        address = cupy.empty(64 * MIB - 1, "u1").data.ptr
+    grown, allocated, freed = map(json.loads, log.getvalue().splitlines())
+    assert (grown["hook"], allocated["hook"], freed["hook"]) == ("alloc", "malloc", "free")
+    assert (freed["mem_ptr"], freed["mem_size"], freed["pmem_id"]) == (address, 64 * MIB, allocated["pmem_id"])
+
+
+def cupy_is_watched_for_peer_access():
+    """With one GPU, only the hooks can be checked. The stand-in's tests cover what they call."""
+    import cupy
+
+    with mock.patch("ebbflow._peers.open_pools") as open_pools:
+        with pytest.raises(cupy.cuda.runtime.CUDARuntimeError):
+            cupy.cuda.runtime.deviceEnablePeerAccess(cupy.cuda.runtime.getDevice())
+        # This comes from the compiled module that warns of peer access.
+        with pytest.warns(UserWarning, match="No codes") as caught:
+            assert not cupy.ElementwiseKernel("T x", "T y", "y = x").cached_codes
+    assert open_pools.call_count == 2 and caught[0].filename == __file__
 
 
 def cupy_warns_when_replaced():
@@ -212,6 +232,8 @@ def numba_allocates_and_frees():
         assert live("numba") == 4 * MIB
     assert live("numba") == 0
     assert cuda.pinned_array(16).size == 16
+    assert cuda.cudadrv.driver.device_memory_size(cuda.device_array(10, "u4")) == 40
+    gc.collect()
 
     ebbflow.set_limit(GIB)
     assert 0 < cuda.current_context().get_memory_info().free <= GIB
@@ -358,6 +380,8 @@ GROUPS = {
             cupy_arrays_outlive_their_streams,
             cupy_pool_answers_from_ebbflow,
             cupy_graphs_keep_their_memory,
+            cupy_calls_memory_hooks,
+            cupy_is_watched_for_peer_access,
             cupy_warns_when_replaced,
         ],
     ),

@@ -1,0 +1,59 @@
+"""Numba's built-in CUDA target on the stand-in driver, which runs its copies and none of its kernels."""
+
+import importlib.util
+import os
+
+import ebbflow
+import pytest
+from ebbflow import _driver
+from standin_driver import MIB, required
+
+has_builtin = importlib.util.find_spec("numba") and not importlib.util.find_spec("numba_cuda")
+pytestmark = [required, pytest.mark.skipif(not has_builtin, reason="needs numba, without numba-cuda")]
+
+
+def live():
+    return ebbflow.stats().libraries["numba"].live_bytes
+
+
+def arrays_come_from_the_pool():
+    host = numpy.arange(MIB, dtype="i4")
+    view = cuda.to_device(host)[10:]
+    assert live() == 4 * MIB and (view.copy_to_host() == host[10:]).all()
+    del view
+    assert live() == 0 and _driver.devices_with_context() == [0]
+    with pytest.raises(cuda.cudadrv.driver.CudaAPIError, match="OUT_OF_MEMORY.*ebbflow"):
+        cuda.device_array(1 << 40, "u1")
+
+
+def clearing_an_array_spares_its_neighbours():
+    driver = cuda.cudadrv.driver
+    arrays = [cuda.to_device(numpy.ones(10, "u4")) for _ in range(3)]
+    driver.device_memset(arrays[0], 0, driver.device_memory_size(arrays[0]))
+    assert [array.copy_to_host().sum() for array in arrays] == [0, 10, 10]
+
+
+def another_gpu_can_copy_and_enable_access():
+    source, owner = cuda.to_device(numpy.arange(8)), cuda.current_context()
+    cuda.synchronize()
+    with cuda.gpus[1]:
+        assert source.copy_to_host().tolist() == list(range(8))
+        target = cuda.device_array_like(source)
+        target.copy_to_device(source)
+        cuda.current_context().enable_peer_access(owner.handle)
+        assert target.copy_to_host().tolist() == list(range(8))
+    assert target.copy_to_host().tolist() == list(range(8))
+
+
+def test_numba(launch):
+    launch(__file__, NUMBA_CUDA_DRIVER=f"{os.environ['EBBFLOW_STANDIN']}/libcuda.so.1")
+
+
+if __name__ == "__main__":
+    ebbflow.install()
+    import numpy
+    from numba import cuda
+
+    arrays_come_from_the_pool()
+    clearing_an_array_spares_its_neighbours()
+    another_gpu_can_copy_and_enable_access()
