@@ -2,7 +2,7 @@
 
 use crate::driver::{call, in_own_process, open, usage};
 use crate::failures::{pools, work};
-use ebbflow::{Buffer, Device, Error, HostBuffer, Mode};
+use ebbflow::{Buffer, Device, Error, HostBuffer, Mode, Pool};
 
 const MIB: u64 = 1 << 20;
 const GIB: u64 = 1 << 30;
@@ -35,6 +35,15 @@ fn rdma_that_is_refused_late_is_done_without() {
         works_and_gives_all_back(device, Mode::Pages);
         let block = pools(device, "").0.alloc(4 * MIB, &device.default_stream()).unwrap();
         block.export().unwrap();
+    });
+}
+
+#[test]
+#[ignore = "needs the stand-in driver"]
+fn pages_that_never_work_give_way_to_chunks() {
+    with_each("pages_that_never_work_give_way_to_chunks", &["pages_refused", "page_access_refused"], |device| {
+        works_and_gives_all_back(device, Mode::Chunks);
+        assert!(matches!(Pool::with_config(device, &"mode=pages".parse().unwrap()), Err(Error::Unsupported(_))));
     });
 }
 

@@ -104,17 +104,21 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// A pool with the default settings and those in `EBBFLOW_CONF`. Blocks only on the files of a recording.
+    /// A pool with the default settings and those in `EBBFLOW_CONF`. Blocks as [`Pool::with_config`] does.
     pub fn new(device: &Device) -> Result<Self> {
         Self::with_config(device, &Config::from_env()?)
     }
 
-    /// A pool with exactly these settings. Blocks only on the files of a recording.
+    /// A pool with exactly these settings. Blocks on the files of a recording, and a GPU's first pool makes the context
+    /// to try whether pages work.
     pub fn with_config(device: &Device, config: &Config) -> Result<Self> {
         device.check_process()?;
         let info = device.info();
         let bytes = |key, amount| bytes_of(key, amount, info.total_memory);
-        let mode = match (config.mode, info.page_size) {
+        let page_size = info
+            .page_size
+            .filter(|_| matches!(config.mode, None | Some(Mode::Pages)) && device.usable_page_features().is_some());
+        let mode = match (config.mode, page_size) {
             (Some(Mode::Pages), None) => return Err(Error::Unsupported(format!("{} cannot map pages", info.name))),
             (Some(mode), _) => mode,
             (None, Some(_)) => Mode::Pages,
@@ -131,7 +135,7 @@ impl Pool {
             tally,
             mode,
             alignment: info.alignment,
-            granule: info.page_size.filter(|_| mode == Mode::Pages).unwrap_or(policy::GRANULE),
+            granule: page_size.unwrap_or(policy::GRANULE),
             headroom: bytes("headroom", config.headroom)?.unwrap_or(0),
             max_idle: if mode == Mode::Off { Some(0) } else { bytes("max_idle", config.max_idle)? },
             remap_gate: RwLock::new(()),
