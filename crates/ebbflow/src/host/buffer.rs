@@ -3,21 +3,26 @@
 
 use super::waiting::have_passed;
 use super::{HostBlock, HostPool};
+use crate::backend::private_copy::PrivateCopy;
 use crate::{Error, Fence, Result, Stream};
 use bytemuck::Pod;
 use std::fmt;
 use std::marker::PhantomData;
+use std::sync::OnceLock;
 
 /// An array of `T` on the host, which [`Buffer::upload`](crate::Buffer::upload) and
 /// [`Buffer::download`](crate::Buffer::download) copy without blocking.
 ///
 /// The buffer itself keeps track of its transfers, so there is no guard to hold or to leak: its slices wait for
 /// them. Dropping it frees it as dropping a [`HostBlock`] does.
+///
+/// A forked child copies pinned values at its first use of them, and from then on has its own.
 pub struct HostBuffer<T> {
     /// An error once the end of a transfer can no longer be told. The memory has then been leaked.
     block: Result<HostBlock>,
     /// The last download. The block has this and the uploads.
     written: Option<Fence>,
+    in_child: OnceLock<PrivateCopy>,
     len: usize,
     _values: PhantomData<T>,
 }
@@ -30,7 +35,7 @@ impl<T: Pod> HostBuffer<T> {
         let bytes = u64::try_from(requested).map_err(|_| Error::TooLarge { requested, largest })?;
         let block = pool.alloc_aligned(bytes, align_of::<T>() as u64)?;
         let start = start_of(&block);
-        Ok((Self { block: Ok(block), written: None, len, _values: PhantomData }, start))
+        Ok((Self { block: Ok(block), written: None, in_child: OnceLock::new(), len, _values: PhantomData }, start))
     }
 
     /// A buffer of `len` zeros. Blocks only as [`HostPool::alloc`] does.
@@ -66,10 +71,9 @@ impl<T: Pod> HostBuffer<T> {
 
     /// The values. Blocks the host until downloads into the buffer are done.
     pub fn as_slice(&self) -> Result<&[T]> {
-        let block = self.block()?;
         self.written.iter().try_for_each(Fence::wait)?;
         // SAFETY: the values are initialised, no transfer writes them, and starting one takes `&mut self`.
-        Ok(unsafe { std::slice::from_raw_parts(start_of(block), self.len) })
+        Ok(unsafe { std::slice::from_raw_parts(self.start()?, self.len) })
     }
 
     /// The values. Blocks the host until all transfers to and from the buffer are done.
@@ -78,7 +82,7 @@ impl<T: Pod> HostBuffer<T> {
         block.wait()?;
         self.written = None;
         // SAFETY: the values are initialised, no transfer uses them, and starting one takes `&mut self`.
-        Ok(unsafe { std::slice::from_raw_parts_mut(start_of(block), self.len) })
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.start()?, self.len) })
     }
 
     /// Like [`HostBuffer::as_slice`], but gives `None` rather than block.
@@ -89,6 +93,23 @@ impl<T: Pod> HostBuffer<T> {
     /// Like [`HostBuffer::as_mut_slice`], but gives `None` rather than block.
     pub fn try_as_mut_slice(&mut self) -> Result<Option<&mut [T]>> {
         have_passed(self.block()?.fences())?.then(|| self.as_mut_slice()).transpose()
+    }
+
+    /// Where this process's values are. No transfer may be writing them.
+    fn start(&self) -> Result<*mut T> {
+        let block = self.block()?;
+        if !block.is_pinned() || block.source().device().check_process().is_ok() {
+            return Ok(start_of(block));
+        }
+        let copy = match self.in_child.get() {
+            Some(copy) => copy,
+            None => {
+                // SAFETY: the block is that long, and this process has not yet lent it to be written.
+                let copy = unsafe { PrivateCopy::of(block.as_ptr(), block.len() as usize, align_of::<T>()) }?;
+                self.in_child.get_or_init(|| copy)
+            }
+        };
+        Ok(copy.as_ptr().cast())
     }
 
     fn block(&self) -> Result<&HostBlock> {

@@ -254,6 +254,23 @@ mod gpu {
 }
 
 #[test]
+fn a_forked_child_has_its_own_host_buffer() {
+    in_own_processes("process::a_forked_child_has_its_own_host_buffer", 1, |_| {
+        let host = HostPool::pinned(sim_with(|_| {}).device(), &Config::default()).unwrap();
+        let values = RefCell::new(HostBuffer::from_slice(&host, &[1u64; 999]).unwrap());
+        let fill = |value| values.borrow_mut().as_mut_slice().unwrap().fill(value);
+        let holds = |value| values.borrow().as_slice().unwrap() == [value; 999];
+        let change_the_childs = |held: bool| {
+            assert!(held && holds(1));
+            fill(3);
+            assert!(holds(3));
+        };
+        around_fork(|| holds(1), || fill(2), change_the_childs);
+        assert!(holds(2));
+    });
+}
+
+#[test]
 fn exit_with_live_blocks_and_queued_work_is_quiet() {
     in_own_processes("process::exit_with_live_blocks_and_queued_work_is_quiet", EXITS, |run| {
         leave_with_work_queued(Device::host, run);
