@@ -34,6 +34,8 @@ def main(arguments: list[str]) -> int:
     if os.pathsep in _SITE:
         parser.error(f"{_SITE} cannot go on PYTHONPATH because it contains {os.pathsep!r}; install ebbflow elsewhere")
     try:
+        if options.record is not None:
+            _check_is_no_input(options.record, command)
         _configure(options.limit, options.record, options.sites)
     except ValueError as error:
         parser.error(str(error))
@@ -70,6 +72,14 @@ def _configure(limit: str | None, record: str | None, sites: bool) -> None:
     _native.configure()
     if record is not None:
         _clear(record)
+
+
+def _check_is_no_input(record: str, command: list[str]) -> None:
+    """Refuses a recording that would replace a file which the command names, alone or after an option's `=`."""
+    outputs = [path for path in (record, f"{record}.notes") if os.path.isfile(path)]
+    for name in [*command, *(word.partition("=")[2] for word in command)]:
+        if os.path.isfile(name) and any(os.path.samefile(name, output) for output in outputs):
+            raise ValueError(f"--record: that would replace {name!r}, which the command names")
 
 
 def _clear(record: str) -> None:

@@ -123,3 +123,11 @@ def test_bad_input_runs_nothing(run, arguments, status, words):
 def test_a_bad_setting_runs_nothing(run):
     done = run("--", "echo", "ran", status=2, EBBFLOW_CONF="limt=1GiB")
     assert done.stdout == "" and "limt" in done.stderr
+
+
+@pytest.mark.parametrize("word", ["job.py", "link", "--data=job.py"])
+def test_a_recording_replaces_no_file_that_the_command_names(launch, tmp_path, word):
+    (tmp_path / "job.py").write_text("pass")
+    (tmp_path / "link").symlink_to("job.py")
+    done = launch("-m", "ebbflow", "run", "--record", "job.py", "--", sys.executable, word, status=2)
+    assert "would replace" in done.stderr and (tmp_path / "job.py").read_text() == "pass"
