@@ -1,8 +1,10 @@
-from typing import Literal, TypedDict, final
+from collections.abc import Callable
+from typing import Any, Literal, Self, TypedDict, TypeVar, final
 
 __version__: str
 
 _Library = Literal["torch", "cupy", "numba"]
+_Resource = TypeVar("_Resource")
 
 class Error(RuntimeError): ...
 class OutOfMemoryError(Error, MemoryError): ...
@@ -107,6 +109,22 @@ class Arena:
 
 def notice_ended_captures() -> None:
     """Does now what the next allocation or trim would: ends announcements, and frees dead graphs' memory."""
+
+class Scope:
+    """A `with` block that enters and exits with no bytecode of its own, so that no signal can cut either short."""
+
+    _start: Callable[[Any], Any] | None
+    """Called with the scope, and gives what `as` binds. With None, that is the scope."""
+    _undo: list[Callable[[], object]]
+    """Called last to first at the end. One that raises is called once more, so each must be repeatable."""
+
+    def __new__(cls, *_arguments: object, **_keywords: object) -> Self: ...
+    def _hold(self, resource: _Resource, end: str) -> _Resource:
+        """Adds the method named `end` to `_undo`."""
+
+    def _close(self) -> None: ...
+    def __enter__(self) -> Any: ...
+    def __exit__(self, *_exception: object) -> None: ...
 
 @final
 class TagScope:

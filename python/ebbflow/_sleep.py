@@ -1,11 +1,11 @@
 """Handing GPU memory back while arrays keep their addresses."""
 
-import contextlib
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from . import _native
+from ._scope import Scope
 from ._torch import tagging
 
 UNTAGGED = "untagged"
@@ -26,8 +26,7 @@ class TagStats:
     """Bytes that wait in pinned host memory."""
 
 
-@contextlib.contextmanager
-def tag(name: str, *, keep: bool | None = None) -> Iterator[None]:
+def tag(name: str, *, keep: bool | None = None) -> Scope:
     """Puts the device memory that this thread allocates in the block under `name`, for `sleep` and `wake`.
 
     With `keep=False` its contents are lost in sleep, and wake as zeros. The first use of a name settles that, by
@@ -35,14 +34,19 @@ def tag(name: str, *, keep: bool | None = None) -> Iterator[None]:
 
     Starts CUDA, and may block the first time, only if PyTorch is on the pool.
     """
-    with contextlib.ExitStack() as scopes:
+
+    def start(scope: Scope) -> None:
         adapter = sys.modules.get(f"{__package__}.torch")
         if adapter and adapter.is_installed():
-            with contextlib.closing(_native.TagScope(UNTAGGED, None)):
-                tagging.make_workspaces()
-            scopes.enter_context(tagging.backward_on_this_thread())
-        scopes.enter_context(contextlib.closing(_native.TagScope(name, keep)))
-        yield
+            untagged = scope._hold(_native.TagScope(UNTAGGED, None), "close")
+            tagging.make_workspaces()
+            untagged.close()
+            autograd = sys.modules["torch"].autograd
+            scope._undo.append(partial(autograd.set_multithreading_enabled, autograd.is_multithreading_enabled()))
+            tagging.backward_on_this_thread().__enter__()
+        scope._hold(_native.TagScope(name, keep), "close")
+
+    return Scope(start)
 
 
 def sleep(*names: str, device: int | None = None) -> None:

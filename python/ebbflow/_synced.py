@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 from . import _native, _streams
 from ._device_view import DeviceView
 from ._numpy import Layout, Shape, freeze
+from ._scope import Scope
 
 if TYPE_CHECKING:
     import numpy
@@ -100,24 +101,20 @@ class Synced:
         host, devices = self._bytes.current(self._locate(rows)[0])
         return frozenset(["host", *devices] if host else devices)
 
-    @contextmanager
-    def _guard(self, access: str, rows: slice | None, device: int | None, stream: object) -> Iterator[Any]:
-        span, layout = self._locate(rows)
-        if device is None and stream is not None:
-            raise ValueError("a stream needs its device: pass device= too")
-        handle = 0 if device is None else _streams.handle_on(_ordinal(device), stream)
-        guard = self._bytes.guard(access, span, device, handle)
-        try:
-            if device is None:
-                array = layout.over(guard.address, guard, guard.read_only)
-                try:
-                    yield array
-                finally:
-                    freeze(array)
-            else:
-                yield DeviceView(guard, layout, device, handle)
-        finally:
-            guard.end()
+    def _guard(self, access: str, rows: slice | None, device: int | None, stream: object) -> Scope:
+        def start(scope: Scope) -> Any:
+            span, layout = self._locate(rows)
+            if device is None and stream is not None:
+                raise ValueError("a stream needs its device: pass device= too")
+            handle = 0 if device is None else _streams.handle_on(_ordinal(device), stream)
+            guard = scope._hold(self._bytes.guard(access, span, device, handle), "end")
+            if device is not None:
+                return DeviceView(guard, layout, device, handle)
+            array = layout.over(guard.address, guard, guard.read_only)
+            scope._undo.append(partial(freeze, array))
+            return array
+
+        return Scope(start)
 
     def _locate(self, rows: slice | None) -> tuple[tuple[int, int], Layout]:
         """The bytes of `rows`, and their layout."""

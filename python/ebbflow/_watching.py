@@ -2,28 +2,30 @@
 
 import os
 from dataclasses import dataclass
-from typing import Self
+from functools import partial
+from typing import TYPE_CHECKING, Self
 
 from . import _native
 
 
-class Recording:
+class Recording(_native.Scope):
     """A recording under way. It ends with `stop`, with a `with` block, or when the process exits."""
 
+    _start = None
+
     def __init__(self, path: str | os.PathLike[str], device: int, sites: bool) -> None:
-        self._recording = _native.Recording(os.fspath(path), device, sites)
+        self._undo = []
+        self._hold(_native.Recording(os.fspath(path), device, sites), "finish")
+        self._undo.append(partial(_running.discard, self))
         _running.add(self)
+
+    if TYPE_CHECKING:
+
+        def __enter__(self) -> Self: ...
 
     def stop(self) -> None:
         """Ends it, and raises Error if any of it could not be written. Repeatable. Blocks on the files."""
-        _running.discard(self)
-        self._recording.finish()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.stop()
+        self._close()
 
 
 # A program that drops the result of `record` still means to record.
@@ -35,7 +37,14 @@ def record(path: str | os.PathLike[str], *, device: int = 0, sites: bool = False
 
     With `sites`, each request's Python stack is kept too. Starts CUDA, which can block.
     """
-    return Recording(path, device, sites)
+    # The traceback of an interruption would keep it alive, so there has to be a way to reach it from the start.
+    recording = Recording.__new__(Recording)
+    try:
+        Recording.__init__(recording, path, device, sites)
+        return recording
+    except BaseException:
+        recording._close()
+        raise
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ mod pinned;
 #[path = "../../ebbflow/src/backend/process.rs"]
 mod process;
 mod runtime;
+mod scope;
 mod sharing;
 mod sleep;
 mod synced;
@@ -181,6 +182,8 @@ mod _native {
     use super::host_block::{PinnedBlock, pinned_stats, trim_host};
     #[pymodule_export]
     use super::objects::{Arena, Block, notice_ended_captures};
+    #[pymodule_export]
+    use super::scope::Scope;
     #[pymodule_export]
     use super::sleep::{TagScope, sleep, tags, wake};
     #[pymodule_export]
