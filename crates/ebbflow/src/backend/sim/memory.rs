@@ -7,6 +7,7 @@ use super::{Fault, FaultKind, SimConfig};
 use crate::backend::RawPage;
 use crate::size::{GIB, MIB};
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 /// Pages and chunks are named by their physical address, which is never reused.
 struct Physical {
@@ -52,6 +53,14 @@ impl Memory {
 
     pub fn mapping_count(&self) -> usize {
         self.mappings.len()
+    }
+
+    pub fn under(&self, ranges: impl IntoIterator<Item = Range<u64>>) -> u64 {
+        let touched = ranges.into_iter().flat_map(|range| {
+            let before_end = self.mappings.range(..range.end).rev();
+            before_end.take_while(move |(start, mapping)| *start + mapping.len > range.start)
+        });
+        touched.map(|(_, mapping)| (mapping.physical, mapping.len)).collect::<BTreeMap<_, _>>().values().sum()
     }
 
     pub fn reserve(&mut self, len: u64) -> u64 {

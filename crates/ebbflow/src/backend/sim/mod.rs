@@ -343,6 +343,11 @@ impl Sim {
         }
     }
 
+    /// The physical bytes in the pages and chunks that `ranges` of addresses touch. No pool could give those back.
+    pub fn memory_under(&self, ranges: impl IntoIterator<Item = std::ops::Range<u64>>) -> u64 {
+        lock(&self.driver.machine).memory.under(ranges)
+    }
+
     /// Whether kernels on `device` may use `address` of this device.
     pub fn is_reachable_from(&self, address: u64, device: &Device) -> bool {
         lock(&self.driver.machine).memory.is_reachable(address, device.info().ordinal)

@@ -1,12 +1,14 @@
 //! Random programs on the simulator, against a plain list of what is live.
 
 mod naps;
+mod refusals;
 
 use crate::sim::{Failure, FaultKind, Graph, Sim, SimConfig};
 use crate::size::{KIB, MIB};
-use crate::{Amount, Arena, Block, Config, Error, Mode, Pool, Stream};
+use crate::{Amount, Arena, Block, Config, Error, Mode, OutOfMemory, Pool, Stream};
 use naps::Nap;
 use proptest::prelude::*;
+use refusals::{Request, Source};
 
 const STREAMS: usize = 4;
 
@@ -60,17 +62,21 @@ struct Live {
     /// Where it was written, or `None` once that stream has been replaced.
     stream: Option<usize>,
     byte: u8,
+    request: Request,
 }
 
 struct Program {
     sim: Sim,
     pool: Pool,
     arena: Arena,
+    arenas_replaced: usize,
     streams: Vec<Stream>,
     live: Vec<Live>,
     graph: Option<(Graph, Arena)>,
     /// A failure for the next operation.
     failure: Option<(u64, Failure)>,
+    /// Why the last call ran out of memory, unless that was a planned failure.
+    refusal: Option<OutOfMemory>,
     byte: u8,
     /// The simulator copies byte by byte, so a sleep that would keep more than this is left out.
     most_saved: u64,
@@ -81,6 +87,7 @@ impl Program {
     fn risk<T>(&mut self, call: impl FnOnce(&Self) -> crate::Result<T>) -> Option<T> {
         let planned = self.failure.take().inspect(|&(skip, failure)| self.sim.fail_after(None, skip, failure));
         let held = self.pool.stats().held_bytes;
+        self.refusal = None;
         self.pool.core().unwrap().tally.reset_peak();
         let result = call(self);
         let failed = planned.is_some() && !self.sim.cancel_failure();
@@ -88,7 +95,7 @@ impl Program {
         assert!(stats.peak_held_bytes <= stats.limit.unwrap_or(u64::MAX).max(held), "the limit was passed");
         match result {
             Ok(value) => return Some(value),
-            Err(Error::OutOfMemory(r)) => assert_eq!(r.live + r.padding + r.cached + r.pending + r.withheld, r.held),
+            Err(Error::OutOfMemory(report)) => self.refusal = Some(*report).filter(|_| !failed),
             Err(Error::Driver(_)) if failed => {}
             Err(Error::Unsupported(_)) => {}
             Err(Error::PagesDropped) if self.pool.tags().iter().any(|tag| tag.is_asleep) => {}
@@ -97,15 +104,15 @@ impl Program {
         None
     }
 
-    fn keep(&mut self, block: Option<Block>, stream: usize) {
-        let Some(block) = block else { return };
+    fn keep(&mut self, block: Option<Block>, stream: usize, request: Request) {
+        let Some(block) = block else { return self.judge_refusal(request) };
         self.byte = self.byte.wrapping_add(1);
         self.sim.write(&self.streams[stream], block.address(), block.len(), self.byte);
-        self.live.push(Live { block, stream: Some(stream), byte: self.byte });
+        self.live.push(Live { block, stream: Some(stream), byte: self.byte, request });
     }
 
     fn take(&mut self, pick: usize) -> Option<Block> {
-        let Live { block, stream, byte } = self.live.swap_remove(pick.checked_rem(self.live.len())?);
+        let Live { block, stream, byte, .. } = self.live.swap_remove(pick.checked_rem(self.live.len())?);
         if let Some(stream) = stream.filter(|_| !block.is_asleep()) {
             self.sim.expect(&self.streams[stream], block.address(), block.len(), byte);
         }
@@ -126,11 +133,16 @@ impl Program {
                     None if undisturbed => assert!(alloc(self).is_err(), "it worked on an identical retry"),
                     None => {}
                 }
-                self.keep(block, stream);
+                let source = if in_arena { Source::Arena(self.arenas_replaced) } else { Source::Main };
+                self.keep(
+                    block,
+                    stream,
+                    Request { bytes, alignment: if aligned && !in_arena { 4096 } else { 1 }, source },
+                );
             }
             Op::AllocIdle { stream, bytes } => {
                 let block = self.risk(|this| this.pool.alloc_idle(bytes));
-                self.keep(block, stream);
+                self.keep(block, stream, Request { bytes, alignment: 1, source: Source::Main });
             }
             Op::Free { pick } => {
                 let block = self.take(pick);
@@ -168,7 +180,9 @@ impl Program {
                 self.sim.launch(graph, &self.streams[stream]);
             }
             Op::DropGraph => self.graph = None,
-            Op::ReplaceArena => self.arena = self.pool.arena().unwrap(),
+            Op::ReplaceArena => {
+                (self.arena, self.arenas_replaced) = (self.pool.arena().unwrap(), self.arenas_replaced + 1)
+            }
             Op::DropAndRestorePages => {
                 let Some((_, arena)) = &self.graph else { return };
                 #[allow(unsafe_code)]
@@ -221,10 +235,12 @@ fn run(config: SimConfig, settings: &Config, ops: Vec<Op>, prepare: impl FnOnce(
         sim: sim.clone(),
         pool,
         arena,
+        arenas_replaced: 0,
         streams,
         live: Vec::new(),
         graph: None,
         failure: None,
+        refusal: None,
         byte: 0,
         most_saved: MIB / 4,
     };

@@ -1,5 +1,6 @@
 //! Tags, sleep and wake as operations of the random programs.
 
+use super::refusals::{Request, Source};
 use super::{Live, Op, Program, STREAMS, assert_clean, device, op, run, size};
 use crate::size::{KIB, MIB};
 use crate::{Arena, Config, Contents, Pool};
@@ -37,7 +38,7 @@ fn is_in(live: &Live, tag: Option<usize>) -> bool {
 }
 
 impl Program {
-    fn tag(&self, tag: usize) -> Arena {
+    pub(super) fn tag(&self, tag: usize) -> Arena {
         self.pool.tag(TAGS[tag].0, TAGS[tag].1).unwrap()
     }
 
@@ -50,7 +51,7 @@ impl Program {
             Nap::Alloc { tag, stream, bytes } => {
                 let arena = self.tag(tag);
                 let block = self.risk(|this| arena.alloc(bytes, &this.streams[stream]));
-                self.keep(block, stream);
+                self.keep(block, stream, Request { bytes, alignment: 1, source: Source::Tag(tag) });
             }
             Nap::Capture { stream, sizes } => {
                 let _route = self.tag(1).route_thread().unwrap();
