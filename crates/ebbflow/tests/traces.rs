@@ -17,12 +17,14 @@ fn pool(limit: Option<u64>) -> (Sim, Pool) {
     (sim, pool)
 }
 
-fn stays_tight(name: &str, most: f64) {
+/// `held_mib` and `calls` are the most that the first pass may take.
+fn stays_tight(name: &str, most: f64, held_mib: u64, calls: u64) {
     let (trace, (_, free)) = (read(name), pool(None));
     let ratio = || free.stats().peak_held_bytes as f64 / free.stats().peak_live_bytes as f64;
     let mut replay = Replay::new(&trace, &free, false).unwrap();
     let mut last = replay.pass().unwrap();
     let first = ratio();
+    assert!(free.stats().peak_held_bytes <= held_mib << 20 && last.driver_calls <= calls, "{:?}", free.stats());
     for _ in 1..50 {
         last = replay.pass().unwrap();
     }
@@ -38,22 +40,22 @@ fn stays_tight(name: &str, most: f64) {
 }
 
 macro_rules! traces {
-    ($($name:ident $most:literal)*) => {$(
+    ($($name:ident $most:literal $held_mib:literal $calls:literal)*) => {$(
         #[test]
         fn $name() {
-            stays_tight(stringify!($name), $most);
+            stays_tight(stringify!($name), $most, $held_mib, $calls);
         }
     )*};
 }
 
 traces! {
-    bert_streams 1.06
-    gnn_sampled 1.03
-    gpt2_train 1.03
-    llama_generate 1.03
-    lora_varlen 1.03
-    resnet_train 1.03
-    vit_multiscale 1.03
+    bert_streams 1.06 2426 8654
+    gnn_sampled 1.03 12228 3114
+    gpt2_train 1.03 12778 3963
+    llama_generate 1.03 5770 3671
+    lora_varlen 1.03 7628 3506
+    resnet_train 1.03 5770 1983
+    vit_multiscale 1.03 11218 3353
 }
 
 #[test]

@@ -77,6 +77,7 @@ struct Program {
     failure: Option<(u64, Failure)>,
     /// Why the last call ran out of memory, unless that was a planned failure.
     refusal: Option<OutOfMemory>,
+    has_failed: bool,
     byte: u8,
     /// The simulator copies byte by byte, so a sleep that would keep more than this is left out.
     most_saved: u64,
@@ -91,6 +92,7 @@ impl Program {
         self.pool.core().unwrap().tally.reset_peak();
         let result = call(self);
         let failed = planned.is_some() && !self.sim.cancel_failure();
+        self.has_failed |= failed;
         let stats = self.pool.stats();
         assert!(stats.peak_held_bytes <= stats.limit.unwrap_or(u64::MAX).max(held), "the limit was passed");
         match result {
@@ -241,6 +243,7 @@ fn run(config: SimConfig, settings: &Config, ops: Vec<Op>, prepare: impl FnOnce(
         graph: None,
         failure: None,
         refusal: None,
+        has_failed: false,
         byte: 0,
         most_saved: MIB / 4,
     };
