@@ -3,9 +3,9 @@
 use crate::arguments::{Pointer, RawStream};
 use crate::handle::Handle;
 use crate::pool::Pool;
-use crate::spin_lock::SpinLock;
 use crate::status::{Out, Status, give, run};
 use ebbflow::{Block, Result, Stream};
+use ebbflow_base::spin_lock::SpinLock;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 

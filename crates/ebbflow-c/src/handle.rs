@@ -1,8 +1,8 @@
 //! Counted references that C holds as opaque pointers.
 
-use crate::process;
 use crate::status::{invalid, run};
 use ebbflow::{Error, Result};
+use ebbflow_base::process;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::Arc;

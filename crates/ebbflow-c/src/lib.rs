@@ -8,10 +8,6 @@ mod handle;
 mod host;
 mod opencl;
 mod pool;
-#[path = "../../ebbflow/src/backend/process.rs"]
-mod process;
-#[path = "../../ebbflow/src/sync/spin_lock.rs"]
-mod spin_lock;
 mod stats;
 mod status;
 mod streams;

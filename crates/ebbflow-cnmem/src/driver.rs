@@ -1,6 +1,7 @@
 //! The few CUDA calls that CNMeM needs. Nothing made here outlasts the last release.
 
-use crate::{Result, Status, Stream, process};
+use crate::{Result, Status, Stream};
+use ebbflow_base::process;
 use libloading::Library;
 use std::ffi::{c_int, c_uint};
 use std::sync::OnceLock;

@@ -5,13 +5,8 @@
 #![allow(non_snake_case)]
 
 mod driver;
-#[allow(dead_code, reason = "the pool needs more of it")]
-#[path = "../../ebbflow/src/fit/mod.rs"]
-mod fit;
 mod library;
 mod managers;
-#[path = "../../ebbflow/src/backend/process.rs"]
-mod process;
 
 use library::{Request, with_current};
 use std::ffi::{c_char, c_int, c_uint};

@@ -1,7 +1,7 @@
 //! The books of one device: a list of holes for the null stream, which is the root, and one for each other stream.
 
-use crate::fit::{Fit, ListId, Merge, NodeId, Span};
 use crate::{Result, Status, Stream};
+use ebbflow_base::fit::{Fit, ListId, Merge, NodeId, Span};
 use rustc_hash::FxHashMap;
 
 const ROOT: Stream = 0;

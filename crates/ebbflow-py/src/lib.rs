@@ -7,8 +7,6 @@ mod graphs;
 mod host_block;
 mod objects;
 mod pinned;
-#[path = "../../ebbflow/src/backend/process.rs"]
-mod process;
 mod runtime;
 mod scope;
 mod sharing;

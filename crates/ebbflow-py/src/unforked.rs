@@ -1,7 +1,7 @@
 //! Globals that a forked child must leave alone.
 
-use crate::process;
 use ebbflow::{Error, Result};
+use ebbflow_base::process;
 use std::sync::OnceLock;
 
 /// A value that is set once. In a forked child, a thread that no longer exists may hold any lock in or around it.

@@ -22,7 +22,6 @@ mod buffer;
 #[cfg(feature = "cudarc")]
 pub mod cudarc;
 mod error;
-mod fit;
 mod host;
 mod pool;
 mod size;

@@ -17,11 +17,12 @@ pub mod opencl;
 pub(crate) mod pattern;
 mod pinned;
 pub(crate) mod private_copy;
-pub(crate) mod process;
 pub mod sim;
 mod staging;
 pub(crate) mod stream;
 mod transfer;
+
+pub(crate) use ebbflow_base::process;
 
 use crate::{DeviceInfo, Error, Result};
 use std::fs::File;

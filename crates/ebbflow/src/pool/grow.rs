@@ -11,7 +11,7 @@ use super::{Core, Mode, policy};
 use crate::Result;
 use crate::backend::memory::{Charge, Chunk, Mapping, Page, Reservation};
 use crate::error::DriverErrorKind;
-use crate::fit::{NodeId, Span};
+use ebbflow_base::fit::{NodeId, Span};
 use std::ops::Range;
 use std::sync::Arc;
 

@@ -4,7 +4,7 @@ use super::policy::SMALL_BLOCK;
 use super::sleep::{Label, Saved};
 use super::views::Views;
 use crate::backend::memory::{Chunk, Mapping, Page, Reservation};
-use crate::fit::{Fit, ListId, Merge};
+use ebbflow_base::fit::{Fit, ListId, Merge};
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;

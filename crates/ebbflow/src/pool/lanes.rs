@@ -7,8 +7,8 @@ use super::heap::{ArenaId, Class, MAIN_ARENA};
 use super::policy;
 use super::state::State;
 use crate::backend::stream::StreamKey;
-use crate::fit::{ListId, Merge, Span};
 use crate::{Fence, Stream};
+use ebbflow_base::fit::{ListId, Merge, Span};
 use std::collections::VecDeque;
 
 pub(super) type LaneId = usize;

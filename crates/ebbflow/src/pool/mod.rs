@@ -47,11 +47,11 @@ pub(crate) use watch::{Deed, Observer, Sighting};
 
 use crate::backend::device::Tenant;
 use crate::backend::memory::Tally;
-use crate::fit::NodeId;
 use crate::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
 use crate::{Amount, Device, Error, Result, Stream};
 use block::Berth;
 use config::bytes_of;
+use ebbflow_base::fit::NodeId;
 use fencing::Scope;
 use heap::{ArenaId, ArenaState, Class, MAIN_ARENA};
 use home::Home;

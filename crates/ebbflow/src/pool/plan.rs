@@ -6,7 +6,7 @@ use super::runs::{Debt, Piece, Run, Standing};
 use super::state::State;
 use super::views::ViewId;
 use super::{Core, policy};
-use crate::fit::Span;
+use ebbflow_base::fit::Span;
 
 /// What is asked for, and what may be done to get it.
 #[derive(Clone, Copy)]

@@ -7,7 +7,7 @@ use super::heap::MAIN_ARENA;
 use super::home::Home;
 use super::state::State;
 use crate::backend::stream::StreamKey;
-use crate::fit::NodeId;
+use ebbflow_base::fit::NodeId;
 
 impl Home {
     /// The node and address for `bytes` that take up `len`, if `berth` is in `stream`'s own lane and one hole will

@@ -7,7 +7,7 @@ use super::views::{Pane, View};
 use super::{Core, policy};
 use crate::Result;
 use crate::backend::device::Tenant;
-use crate::fit::{NodeId, Span};
+use ebbflow_base::fit::{NodeId, Span};
 use std::cmp::Reverse;
 
 /// Which heaps to take from.

@@ -5,7 +5,7 @@ use super::lanes::Lane;
 use super::state::State;
 use crate::Fence;
 use crate::backend::stream::StreamKey;
-use crate::fit::{ListId, NodeId, Span};
+use ebbflow_base::fit::{ListId, NodeId, Span};
 use std::ops::Range;
 
 /// What a request is ordered after.

@@ -6,7 +6,7 @@ use super::routing::Routes;
 use super::{Core, policy};
 use crate::Device;
 use crate::backend::stream::StreamKey;
-use crate::fit::Fit;
+use ebbflow_base::fit::Fit;
 use slab::Slab;
 use std::collections::BTreeMap;
 use std::sync::Arc;

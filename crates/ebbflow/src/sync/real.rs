@@ -1,9 +1,6 @@
 //! What programs run on.
 
-#[path = "spin_lock.rs"]
-mod spin_lock;
-
-pub use spin_lock::{SpinGuard, SpinLock};
+pub use ebbflow_base::spin_lock::{SpinGuard, SpinLock};
 pub use std::sync::{Condvar, Mutex, MutexGuard, RwLock, RwLockReadGuard, RwLockWriteGuard, atomic};
 pub use std::{thread, thread_local};
 

@@ -4,7 +4,6 @@ use super::{Berth, Block, Detail};
 use crate::Stream;
 use crate::backend::fence::Blocking;
 use crate::backend::stream::StreamKey;
-use crate::fit::NodeId;
 use crate::pool::Core;
 use crate::pool::fencing::Scope;
 use crate::pool::heap::Class;
@@ -13,6 +12,7 @@ use crate::pool::lanes::{LaneId, LaneKey, Party};
 use crate::pool::release::Heaps;
 use crate::pool::state::State;
 use crate::pool::watch::Deed;
+use ebbflow_base::fit::NodeId;
 use std::sync::Arc;
 
 impl Block {

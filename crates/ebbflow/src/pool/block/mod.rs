@@ -10,8 +10,8 @@ use super::home::Home;
 use super::lanes::{LaneId, Party};
 use super::views::ViewId;
 use super::watch::{Deed, Note};
-use crate::fit::NodeId;
 use crate::{Error, Result, Stream};
+use ebbflow_base::fit::NodeId;
 use std::fmt;
 use std::sync::Arc;
 

@@ -3,13 +3,13 @@
 use super::{Miss, Outcome};
 use crate::Result;
 use crate::backend::CaptureState;
-use crate::fit::NodeId;
 use crate::pool::block::{Berth, Block, Detail};
 use crate::pool::heap::MAIN_ARENA;
 use crate::pool::home::Locked;
 use crate::pool::plan::{Placement, Step, Terms};
 use crate::pool::runs::{Debt, Piece};
 use crate::pool::views::ViewId;
+use ebbflow_base::fit::NodeId;
 use std::sync::atomic::Ordering::Relaxed;
 
 impl Miss<'_> {

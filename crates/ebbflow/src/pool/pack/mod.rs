@@ -16,8 +16,8 @@ use super::plan::Terms;
 use super::state::State;
 use super::{Block, Core, Pool, policy};
 use crate::backend::stream::StreamKey;
-use crate::fit::{Fit, ListId, Merge, NodeId, Span};
 use crate::{Result, Stream};
+use ebbflow_base::fit::{Fit, ListId, Merge, NodeId, Span};
 use std::collections::BTreeMap;
 use survey::{Item, Survey};
 

@@ -1,10 +1,10 @@
 //! Decides which blocks of a heap are worth moving, and in which order.
 
 use super::{Move, Site};
-use crate::fit::{Fit, NodeId, Span};
 use crate::pool::block::Seat;
 use crate::pool::state::State;
 use crate::pool::{Block, policy};
+use ebbflow_base::fit::{Fit, NodeId, Span};
 use std::collections::BTreeMap;
 use std::ops::Range;
 

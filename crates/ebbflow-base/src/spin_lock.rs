@@ -6,13 +6,16 @@ use std::time::Duration;
 
 pub use spin::mutex::SpinMutexGuard as SpinGuard;
 
+/// Guards a value that is only ever held briefly.
 pub struct SpinLock<T>(SpinMutex<T>);
 
 impl<T> SpinLock<T> {
-    pub fn new(value: T) -> Self {
+    /// An open lock.
+    pub const fn new(value: T) -> Self {
         Self(SpinMutex::new(value))
     }
 
+    /// Spins, and then naps, until the lock is free.
     #[inline(always)]
     pub fn lock(&self) -> SpinGuard<'_, T> {
         self.0.try_lock().unwrap_or_else(|| self.lock_contended())

@@ -10,6 +10,7 @@
 //! ```
 
 mod bins;
+mod check;
 mod nodes;
 #[cfg(test)]
 mod tests;
@@ -19,7 +20,7 @@ use nodes::{BLANK, Editor, IN_USE, NIL, Node};
 
 /// A node. The id of a node in use stays valid until it is given back, fused or removed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct NodeId(u32);
+pub struct NodeId(u32);
 
 impl NodeId {
     /// Stands for no node.
@@ -28,11 +29,11 @@ impl NodeId {
 
 /// A set of holes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct ListId(u32);
+pub struct ListId(u32);
 
 /// Which neighbouring holes of a list become one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Merge {
+pub enum Merge {
     /// All of them. The result has the latest stamp.
     Always,
     /// Those with equal stamps, so that a new hole never makes an old one look new.
@@ -41,9 +42,12 @@ pub(crate) enum Merge {
 
 /// What a node covers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Span {
+pub struct Span {
+    /// The node itself.
     pub node: NodeId,
+    /// Its first address.
     pub start: u64,
+    /// The address after its last.
     pub end: u64,
     /// The list of a hole, or `None` for a node in use.
     pub list: Option<ListId>,
@@ -52,6 +56,9 @@ pub(crate) struct Span {
 }
 
 impl Span {
+    /// Its bytes, which are never none.
+    #[inline]
+    #[expect(clippy::len_without_is_empty)]
     pub fn len(&self) -> u64 {
         self.end - self.start
     }
@@ -62,7 +69,8 @@ struct List {
     bins: Bins,
 }
 
-pub(crate) struct Fit {
+/// Ranges of addresses, cut into nodes.
+pub struct Fit {
     nodes: Vec<Node>,
     spare_node: u32,
     lists: Vec<List>,
@@ -76,6 +84,7 @@ impl Default for Fit {
 }
 
 impl Fit {
+    /// A new, empty list.
     pub fn add_list(&mut self, merge: Merge) -> ListId {
         if let Some(list) = self.spare_lists.pop() {
             self.lists[list.0 as usize].merge = merge;
@@ -91,10 +100,14 @@ impl Fit {
         self.spare_lists.push(list);
     }
 
+    /// Whether the list has no holes.
+    #[inline]
     pub fn is_empty(&self, list: ListId) -> bool {
         self.lists[list.0 as usize].bins.is_empty()
     }
 
+    /// Whether the list was made with [`Merge::Always`].
+    #[inline]
     pub fn always_merges(&self, list: ListId) -> bool {
         self.lists[list.0 as usize].merge == Merge::Always
     }
@@ -238,19 +251,26 @@ impl Fit {
         NodeId(rest)
     }
 
+    /// What a node covers.
+    #[inline]
     pub fn span(&self, node: NodeId) -> Span {
         let Node { start, len, stamp, list, .. } = self.nodes[node.0 as usize];
         Span { node, start, end: start + len, stamp, list: (list != IN_USE).then_some(ListId(list)) }
     }
 
+    /// The node before this one in its range.
+    #[inline]
     pub fn left(&self, node: NodeId) -> Option<Span> {
         self.neighbour(self.nodes[node.0 as usize].left)
     }
 
+    /// The node after this one in its range.
+    #[inline]
     pub fn right(&self, node: NodeId) -> Option<Span> {
         self.neighbour(self.nodes[node.0 as usize].right)
     }
 
+    #[inline]
     fn neighbour(&self, id: u32) -> Option<Span> {
         (id != NIL).then(|| self.span(NodeId(id)))
     }

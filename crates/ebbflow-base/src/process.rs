@@ -7,12 +7,12 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 
 /// A number that differs between a process and any child it forks after [`watch_forks`].
 #[inline(always)]
-pub(crate) fn generation() -> u32 {
+pub fn generation() -> u32 {
     FORKS.load(Ordering::Relaxed)
 }
 
 /// Starts counting forks, and returns the present [`generation`].
-pub(crate) fn watch_forks() -> u32 {
+pub fn watch_forks() -> u32 {
     static WATCHING: Once = Once::new();
     WATCHING.call_once(|| {
         #[cfg(unix)]
