@@ -17,13 +17,17 @@
 //! ```
 #![deny(unsafe_code)]
 
+mod amount;
 mod backend;
 mod buffer;
 #[cfg(feature = "cudarc")]
 pub mod cudarc;
 mod error;
 mod host;
+#[cfg(feature = "opencl")]
+pub mod opencl;
 mod pool;
+mod setup;
 mod size;
 mod sync;
 mod synced;
@@ -34,20 +38,21 @@ pub mod trace;
 mod wait;
 mod workspace;
 
+pub use amount::Amount;
 pub use backend::device::{Device, DeviceInfo, DeviceKind, DeviceStats};
 pub use backend::fence::Fence;
-#[cfg(feature = "opencl")]
-pub use backend::opencl;
 pub use backend::sim;
 pub use backend::stream::Stream;
 pub use buffer::Buffer;
 pub use error::{Cause, DriverError, Error, OutOfMemory, Result};
 pub use host::{HostBlock, HostBuffer, HostPool};
 pub use pool::*;
-pub use size::{Amount, Bytes};
-pub use synced::*;
+pub use size::Bytes;
+pub use synced::{
+    Access, Compaction, Current, DeviceGuard, HostGuard, HostRead, HostWrite, KeepAlive, Synced, SyncedStats,
+};
 pub use wait::FenceFuture;
-pub use workspace::*;
+pub use workspace::Workspace;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/rust.md")]

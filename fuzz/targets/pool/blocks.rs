@@ -9,6 +9,8 @@ pub struct Live {
     /// The stream that wrote it, until that is replaced.
     pub writer: Option<usize>,
     pub byte: u8,
+    pub alignment: u64,
+    pub is_neighbours: bool,
 }
 
 impl World {
@@ -24,15 +26,25 @@ impl World {
             Source::Neighbour => this.neighbour.alloc(bytes, &stream),
         };
         let Some(block) = self.risk(alloc) else {
-            return assert!(!is_undisturbed || alloc(self).is_err(), "a retry worked after {:?}", self.last_error);
+            if is_undisturbed {
+                self.judge_refusal(bytes + alignment, matches!(source, Source::Neighbour));
+                assert!(alloc(self).is_err(), "a retry worked after {:?}", self.last_error);
+            }
+            return;
         };
         assert_eq!((block.address() % alignment, block.len()), (0, bytes));
         let byte = self.next_byte();
         self.sim.write(&stream, block.address(), bytes, byte);
-        self.blocks.push(Live { block, writer: Some(slot(pick)), byte });
+        self.blocks.push(Live {
+            block,
+            writer: Some(slot(pick)),
+            byte,
+            alignment,
+            is_neighbours: matches!(source, Source::Neighbour),
+        });
     }
 
-    pub fn expect(&self, Live { block, writer, byte }: &Live) {
+    pub fn expect(&self, Live { block, writer, byte, .. }: &Live) {
         if let Some(writer) = writer.filter(|_| !block.is_asleep()) {
             self.sim.expect(&self.streams[writer], block.address(), block.len(), *byte);
         }

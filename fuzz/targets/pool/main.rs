@@ -5,6 +5,7 @@ mod arrays;
 mod blocks;
 mod graphs;
 mod ops;
+mod refusals;
 
 use arbitrary::{Arbitrary, Unstructured};
 use ebbflow::sim::{Failure, Graph, Sim};
@@ -30,6 +31,8 @@ struct World {
     failure: Option<(u64, Failure)>,
     last_error: Option<Error>,
     byte: u8,
+    is_debugged: bool,
+    lacks_addresses: bool,
 }
 
 fn slot(stream: Pick) -> usize {
@@ -37,9 +40,9 @@ fn slot(stream: Pick) -> usize {
 }
 
 impl World {
-    fn new(sim: &Sim, settings: &Config) -> Option<Self> {
-        let device = sim.device();
-        let pool = Pool::with_config(device, settings).ok()?;
+    fn new(sim: &Sim, setup: &Setup) -> Option<Self> {
+        let (device, settings) = (sim.device(), setup.settings());
+        let pool = if setup.is_scaled_down { Pool::scaled_down } else { Pool::with_config }(device, &settings).ok()?;
         Some(Self {
             sim: sim.clone(),
             arena: pool.arena().unwrap(),
@@ -55,6 +58,8 @@ impl World {
             failure: None,
             last_error: None,
             byte: 0,
+            is_debugged: settings.debug,
+            lacks_addresses: setup.device().address_space < 1 << 40,
         })
     }
 
@@ -78,8 +83,7 @@ impl World {
         assert!(after.held_bytes <= most.max(before.held_bytes), "the limit was passed");
         assert!(after.peak_held_bytes <= most.max(before.peak_held_bytes), "the limit was passed for a moment");
         match result.as_ref().err() {
-            None | Some(Error::Unsupported(_)) => {}
-            Some(Error::OutOfMemory(r)) => assert_eq!(r.live + r.padding + r.cached + r.pending + r.withheld, r.held),
+            None | Some(Error::Unsupported(_) | Error::OutOfMemory(_)) => {}
             Some(Error::Driver(_)) if failed => {}
             Some(Error::PagesDropped) if self.pool.tags().iter().any(|tag| tag.is_asleep) => {}
             Some(error) => panic!("{error}"),
@@ -158,7 +162,7 @@ impl Arbitrary<'_> for Program {
 libfuzzer_sys::fuzz_target!(|program: Program| {
     let Program(setup, ops) = program;
     let sim = Sim::new(setup.device());
-    if let Some(mut world) = World::new(&sim, &setup.settings()) {
+    if let Some(mut world) = World::new(&sim, &setup) {
         ops.iter().for_each(|op| world.apply(op));
         world.failure = None;
         world.blocks.iter().for_each(|live| world.expect(live));

@@ -38,6 +38,7 @@ pub struct Setup {
     limit: Pick,
     extra: Pick,
     debug: Pick,
+    pub is_scaled_down: bool,
 }
 
 impl Setup {

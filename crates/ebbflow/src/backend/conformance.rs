@@ -308,6 +308,6 @@ suite!(sim_without_addresses, Subject::sim(|config| config.has_addresses = false
 suite!(host, Subject { device: Device::host(), sim: None });
 suite!(cuda, Subject { device: Device::cuda(0).unwrap(), sim: None }, #[ignore = "needs a GPU"]);
 #[cfg(feature = "opencl")]
-suite!(opencl, Subject { device: crate::opencl::private_device(false).unwrap(), sim: None });
+suite!(opencl, Subject { device: crate::backend::opencl::private_device(false).unwrap(), sim: None });
 #[cfg(feature = "opencl")]
-suite!(opencl_as_nvidia, Subject { device: crate::opencl::private_device(true).unwrap(), sim: None });
+suite!(opencl_as_nvidia, Subject { device: crate::backend::opencl::private_device(true).unwrap(), sim: None });

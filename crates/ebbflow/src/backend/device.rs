@@ -69,7 +69,7 @@ pub(crate) trait Tenant: Send + Sync {
     /// Live bytes, and their peak.
     fn live(&self) -> (u64, u64);
     /// Gives free memory back to the driver, waiting for work on it if `wait` is set.
-    fn give_back(&self, wanted: u64, wait: bool) -> u64;
+    fn release_for_neighbour(&self, wanted: u64, wait: bool) -> u64;
     /// A capture has been announced, perhaps to another pool.
     fn notice_capture(&self);
 }

@@ -102,6 +102,10 @@ impl Chunk {
     pub fn address(&self) -> u64 {
         self.address
     }
+
+    pub fn len(&self) -> u64 {
+        self.charge.len
+    }
 }
 
 impl Drop for Chunk {

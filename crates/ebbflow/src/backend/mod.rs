@@ -13,15 +13,17 @@ mod host;
 mod joining;
 pub(crate) mod memory;
 #[cfg(feature = "opencl")]
-pub mod opencl;
+pub(crate) mod opencl;
 pub(crate) mod pattern;
 mod pinned;
+pub(crate) mod pinner;
 pub(crate) mod private_copy;
 pub mod sim;
 mod staging;
 pub(crate) mod stream;
 mod transfer;
 
+pub(crate) use crate::sync::lock;
 pub(crate) use ebbflow_base::process;
 
 use crate::{DeviceInfo, Error, Result};
@@ -235,9 +237,4 @@ impl dyn Backend {
     pub fn pages(&self) -> Result<&dyn Paging> {
         self.paging().ok_or_else(|| Error::Unsupported(format!("{} cannot map pages", self.info().name)))
     }
-}
-
-/// Locks a mutex whose data stays consistent even if a holder panicked.
-pub(crate) fn lock<T>(mutex: &crate::sync::Mutex<T>) -> crate::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

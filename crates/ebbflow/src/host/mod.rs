@@ -11,11 +11,12 @@ mod waiting;
 pub use block::HostBlock;
 pub use buffer::HostBuffer;
 
-use crate::{Amount, Config, Device, Error, Mode, Pool, Result, Stats, Stream};
+use crate::backend::pinner::Pinner;
+use crate::pool::{Holdback, Policy};
+use crate::{Amount, Config, Device, Error, Mode, OutOfMemory, Pool, Result, Stats, Stream};
 use std::fmt;
 use std::num::NonZeroU8;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use waiting::Waiting;
 
 /// Blocks that one allocation finds still in use before it stops looking.
@@ -24,25 +25,8 @@ const PATIENCE: usize = 4;
 struct Shared {
     waiting: Waiting,
     pool: Pool,
-    refusals: AtomicU64,
     /// Last, so that it outlasts the pool.
     pinner: Option<Arc<Pinner>>,
-}
-
-/// Leaves the chunks that a dropped pool could not unpin for the pinning device's pools to try again.
-struct Pinner {
-    device: Device,
-    source: Device,
-}
-
-impl Drop for Pinner {
-    fn drop(&mut self) {
-        let source = self.source.clone();
-        self.device.retire(move |device| match device.is_capturing() {
-            true => Err(Error::Capturing("unpinning waits for the device")),
-            false => source.retry_leftovers(),
-        });
-    }
 }
 
 /// A pool of plain or pinned host memory. Clones are cheap and refer to the same pool.
@@ -71,19 +55,19 @@ impl HostPool {
     /// and from without blocking the host. Blocks only to pin a reserve.
     pub fn pinned(device: &Device, config: &Config) -> Result<Self> {
         device.check_process()?;
-        let source = Device::pinned_by(device);
-        let pool =
-            Self::over(&source, Some(Arc::new(Pinner { device: device.clone(), source: source.clone() })), config)?;
+        let pinner = Pinner::new(device);
+        let pool = Self::over(pinner.source(), Some(pinner.clone()), config)?;
         pool.used_by(device).map(|()| pool)
     }
 
     fn over(source: &Device, pinner: Option<Arc<Pinner>>, config: &Config) -> Result<Self> {
         // Settings meant for a GPU's pool should do here too.
-        let config = Config { mode: config.mode.filter(|&mode| mode != Mode::Pages), record: None, ..config.clone() };
-        let (pool, stream) = (Pool::with_config(source, &config)?, source.default_stream());
-        let shared = Shared { waiting: Waiting::default(), pool, refusals: AtomicU64::new(0), pinner };
+        let config = Config { mode: config.mode.filter(|&mode| mode != Mode::Pages), ..config.clone() };
+        let (pool, stream) = (Pool::open(source, &config, Policy::USUAL)?, source.default_stream());
+        let shared = Arc::new(Shared { waiting: Waiting::default(), pool, pinner });
+        shared.pool.set_holdback(Arc::downgrade(&shared) as _)?;
         Ok(Self {
-            shared: Arc::new(shared),
+            shared,
             stream,
             fallback: None,
             #[cfg(feature = "allocator-api2")]
@@ -136,14 +120,13 @@ impl HostPool {
 
     /// The pool's figures. A dropped block that waits for a transfer is held, but not live. Does not block.
     pub fn stats(&self) -> Stats {
-        let Shared { pool, waiting, refusals, .. } = &*self.shared;
+        let Shared { pool, waiting, .. } = &*self.shared;
         if pool.device().check_process().is_err() {
             return Stats::default();
         }
         let (mut stats, (blocks, bytes)) = (pool.stats(), waiting.totals());
         stats.live_bytes = stats.live_bytes.saturating_sub(bytes);
         stats.frees += blocks;
-        stats.out_of_memory = refusals.load(Relaxed);
         stats
     }
 
@@ -176,19 +159,15 @@ impl Shared {
     fn alloc(&self, bytes: u64, alignment: u64, stream: &Stream) -> Result<crate::Block> {
         self.pool.device().check_process()?;
         self.waiting.poll(PATIENCE);
-        // Another thread may have freed the waiting blocks just after an attempt.
-        let mut spare_attempt = true;
-        loop {
-            let result = self.pool.alloc_aligned(bytes, alignment, stream);
-            let Err(Error::OutOfMemory(report)) = &result else { return result };
-            let needed = report.live.saturating_sub(self.waiting.totals().1).saturating_add(bytes);
-            let mut retry = || std::mem::take(&mut spare_attempt);
-            let can_fit = needed <= report.limit.unwrap_or(report.device_total);
-            if !(can_fit && (self.waiting.poll(usize::MAX) || self.waiting.wait_for_oldest()?) || retry()) {
-                self.refusals.fetch_add(1, Relaxed);
-                return result;
-            }
-        }
+        self.pool.alloc_aligned(bytes, alignment, stream)
+    }
+}
+
+impl Holdback for Shared {
+    fn let_go(&self, shortage: &OutOfMemory) -> Result<bool> {
+        let needed = shortage.live.saturating_sub(self.waiting.totals().1).saturating_add(shortage.requested);
+        let can_fit = needed <= shortage.limit.unwrap_or(shortage.device_total);
+        Ok(can_fit && (self.waiting.poll(usize::MAX) || self.waiting.wait_for_oldest()?))
     }
 }
 

@@ -1,9 +1,9 @@
 //! Locks whose every use lets shuttle switch threads.
 
-use crate::backend::lock;
+use super::lock;
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
-use std::sync::LockResult;
+use std::sync::{LockResult, TryLockError, TryLockResult};
 
 pub use shuttle::sync::{Condvar, Mutex, MutexGuard, RwLockReadGuard, RwLockWriteGuard, atomic};
 pub use shuttle::{thread, thread_local};
@@ -70,6 +70,12 @@ impl<T> RwLock<T> {
         assert_no_spin_lock();
         let _next = lock(&self.queue);
         self.inner.read()
+    }
+
+    pub fn try_read(&self) -> TryLockResult<RwLockReadGuard<'_, T>> {
+        assert_no_spin_lock();
+        let _next = self.queue.try_lock().map_err(|_| TryLockError::WouldBlock)?;
+        self.inner.try_read()
     }
 
     pub fn write(&self) -> LockResult<RwLockWriteGuard<'_, T>> {

@@ -2,9 +2,9 @@
 //!
 //! A thread takes locks in this order, and may leave any out:
 //!
-//! 1. a device pool's reclaim turn
+//! 1. a device pool's move lock
 //! 2. `Synced` buffers, by address if there are several
-//! 3. a host pool's reclaim turn, whose holder only tries the buffers' locks
+//! 3. a host pool's move lock, whose holder only tries the buffers' locks
 //! 4. a pool's quarantine
 //! 5. its remap gate
 //! 6. its spin lock, under which nothing waits or calls the driver
@@ -18,3 +18,8 @@ mod chosen;
 
 pub(crate) use chosen::*;
 pub(crate) use std::sync::{Arc, OnceLock, PoisonError, TryLockError, Weak};
+
+/// Locks a mutex whose data stays consistent even if a holder panicked.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

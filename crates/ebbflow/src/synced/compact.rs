@@ -4,7 +4,7 @@
 use super::ranges::Ranges;
 use super::residents::{Residents, Unguarded};
 use super::uses::{EVERYTHING, Frontier, Point};
-use crate::pool::{Cargo, Haul, Move};
+use crate::pool::{Movable, Move, MoveBudget};
 use crate::{Block, Error, HostPool, Pool, Result, Stream};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -57,10 +57,10 @@ impl HostPool {
 fn compact(pool: &Pool, residents: &Residents, budget: Option<u64>) -> Result<Compaction> {
     // With the empty pages gone first, nothing is moved into one, so this never ends up worse than a trim.
     let emptied = pool.release_spare()?;
-    let turn = pool.take_turn()?;
+    let moving = pool.lock_moves()?;
     let (held, mut done) = (pool.stats().held_bytes, residents.pack(true, budget)?);
     let grown = pool.stats().held_bytes.saturating_sub(held);
-    drop(turn);
+    drop(moving);
     if done.moved_blocks > 0 {
         let start = Instant::now();
         residents.outbound()?.synchronize()?;
@@ -71,7 +71,7 @@ fn compact(pool: &Pool, residents: &Residents, budget: Option<u64>) -> Result<Co
 }
 
 impl Residents {
-    /// Queues the moves, and releases nothing. The caller has the pool's turn.
+    /// Queues the moves, and releases nothing. The caller has the pool's move lock.
     pub fn pack(&self, thorough: bool, budget: Option<u64>) -> Result<Compaction> {
         let (mut buffers, mut passed) = (self.all(), Frontier::default());
         // Another device may be locking the same buffers.
@@ -85,14 +85,14 @@ impl Residents {
             return Ok(Compaction::default());
         };
         let stream = self.outbound()?;
-        let mut cargo = Sides { sides, stream, on_host: self.on_host, copied: Vec::new(), copy_time: Duration::ZERO };
-        let mut haul = Haul::within(budget);
-        pool.pack(&mut cargo, stream, &mut haul)?;
+        let mut movable = Sides { sides, stream, on_host: self.on_host, copied: Vec::new(), copy_time: Duration::ZERO };
+        let mut moved = MoveBudget::within(budget);
+        pool.pack(&mut movable, stream, &mut moved)?;
         Ok(Compaction {
-            moved_blocks: haul.blocks,
-            moved_bytes: haul.bytes,
+            moved_blocks: moved.blocks,
+            moved_bytes: moved.bytes,
             freed_bytes: 0,
-            copy_time: cargo.copy_time,
+            copy_time: movable.copy_time,
         })
     }
 }
@@ -162,7 +162,7 @@ impl Sides<'_> {
     }
 }
 
-impl Cargo for Sides<'_> {
+impl Movable for Sides<'_> {
     fn count(&self) -> usize {
         self.sides.len()
     }

@@ -5,7 +5,7 @@ use super::lock::StateLock;
 use super::side::Side;
 use super::state::State;
 use crate::backend::lock;
-use crate::pool::{Reclaimer, Shortage};
+use crate::pool::{Reclaimer, ToSpill};
 use crate::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use crate::sync::{Arc, Mutex, MutexGuard, OnceLock, Weak};
 use crate::{Device, Pool, Result, Stream};
@@ -112,8 +112,8 @@ impl Reclaimer for Residents {
         Ok(self.pack(thorough, None)?.moved_blocks > 0)
     }
 
-    fn spill(&self, shortage: Shortage, asker: Option<&Stream>) -> Result<bool> {
-        if self.on_host { Ok(false) } else { self.evict(shortage, asker) }
+    fn spill(&self, shortage: ToSpill, heir: Option<&Stream>) -> Result<bool> {
+        if self.on_host { Ok(false) } else { self.evict(shortage, heir) }
     }
 
     fn departures(&self) -> u64 {

@@ -4,7 +4,7 @@ use super::forecast::{self, Hint};
 use super::residents::{Residents, Unguarded};
 use super::uses::Frontier;
 use super::{Synced, waiting};
-use crate::pool::Shortage;
+use crate::pool::ToSpill;
 use crate::{Error, Pool, Result, Stream};
 use bytemuck::Pod;
 use std::cmp::Reverse;
@@ -41,7 +41,7 @@ impl<T: Pod> Synced<T> {
 
 impl Residents {
     /// Frees the sides that will be needed last, unless all of them together would not be enough.
-    pub fn evict(&self, shortage: Shortage, asker: Option<&Stream>) -> Result<bool> {
+    pub fn evict(&self, shortage: ToSpill, heir: Option<&Stream>) -> Result<bool> {
         let (buffers, now) = (self.all(), forecast::now());
         let weigh = |buffer| {
             let mut each = self.unguarded(buffer)?;
@@ -59,7 +59,7 @@ impl Residents {
             if freed >= shortage.wanted && (freed + bytes > total / BATCH || hint == Hint::Soon) {
                 break;
             }
-            match self.unguarded(buffer).map(|each| self.evict_one(each, asker)) {
+            match self.unguarded(buffer).map(|each| self.evict_one(each, heir)) {
                 Some(Ok(())) => freed += bytes,
                 // It is in use after all, or the host has no room for it, or it waits for another device.
                 None | Some(Err(Error::OutOfMemory(_) | Error::WouldBlock(_) | Error::Capturing(_))) => {}
@@ -69,14 +69,14 @@ impl Residents {
         Ok(freed > 0)
     }
 
-    fn evict_one(&self, mut each: Unguarded<'_>, asker: Option<&Stream>) -> Result<()> {
+    fn evict_one(&self, mut each: Unguarded<'_>, heir: Option<&Stream>) -> Result<()> {
         each.state.write_back(each.side, self.outbound()?)?;
         // A plain free would wait for all that its streams have queued since, and the transfers would not overlap it.
-        if let Some(asker) = asker.filter(|asker| !asker.is_borrowed()) {
+        if let Some(heir) = heir.filter(|heir| !heir.is_borrowed()) {
             let mut uses = Frontier::default();
             uses.extend(each.side().last_uses()?);
-            uses.hold_back(asker)?;
-            each.side().memory.with_block(|block| block.hand_over(asker));
+            uses.hold_back(heir)?;
+            each.side().memory.with_block(|block| block.hand_over(heir));
         }
         each.state.moved.spills += 1;
         let side = each.state.sides.remove(each.side);

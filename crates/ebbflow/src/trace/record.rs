@@ -3,7 +3,7 @@
 use super::files::{MOST_FILES, numbered};
 use super::writer::{Action, Call, Row, Writer};
 use crate::backend::{exit, file_lock, lock};
-use crate::pool::{Deed, Observer, Sighting};
+use crate::pool::{Event, EventKind, Observer};
 use crate::sync::{Arc, Mutex, Weak};
 use crate::{Config, Error, Pool, Result};
 use std::fs::File;
@@ -112,12 +112,12 @@ impl Drop for Recorder {
     }
 }
 
-impl exit::Farewell for Weak<Recorder> {
+impl exit::ExitHook for Weak<Recorder> {
     fn is_moot(&self) -> bool {
         self.strong_count() == 0
     }
 
-    fn say(&self) {
+    fn run(&self) {
         self.upgrade().iter().for_each(|recorder| recorder.flush_or_warn());
     }
 }
@@ -127,17 +127,17 @@ impl Observer for Recorder {
         self.sites
     }
 
-    fn see(&self, &Sighting { deed, address, bytes, stream, origin, held }: &Sighting<'_>) {
+    fn see(&self, &Event { kind, address, bytes, stream, origin, held }: &Event<'_>) {
         static THREADS: AtomicU64 = AtomicU64::new(1);
         thread_local! {
             static THREAD: u64 = THREADS.fetch_add(1, Relaxed);
         }
-        let action = match deed {
-            Deed::Allocated => Action::Allocate,
-            Deed::Freed => Action::Free,
-            Deed::Refused(account) => Action::Failure(account),
+        let action = match kind {
+            EventKind::Allocated => Action::Allocate,
+            EventKind::Freed => Action::Free,
+            EventKind::Refused(account) => Action::Failure(account),
         };
-        let stack = origin.stack.iter().filter(|_| self.sites && !matches!(deed, Deed::Freed));
+        let stack = origin.stack.iter().filter(|_| self.sites && !matches!(kind, EventKind::Freed));
         let site: Vec<Call<'_>> = stack.map(|call| (&*call.file, call.line, &*call.function)).collect();
         let (thread, tag) = (THREAD.try_with(|&number| number).unwrap_or(0), origin.tag.as_deref());
         let row =

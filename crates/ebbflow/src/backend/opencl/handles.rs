@@ -3,8 +3,7 @@
 use super::OpenCl;
 use super::api::{self, Object, failed};
 use super::chunks::sub_buffer;
-use crate::{Block, Buffer, Device, DeviceGuard, Error, Result, Stream, Workspace};
-use bytemuck::Pod;
+use crate::{Device, Error, Result, Stream};
 use opencl3::command_queue::{release_command_queue, retain_command_queue};
 use std::ffi::c_void;
 use std::marker::PhantomData;
@@ -52,7 +51,7 @@ impl ClMem<'_> {
         Self { buffer, memory: PhantomData }
     }
 
-    fn exactly(address: u64, len: u64) -> Result<Self> {
+    pub(crate) fn exactly(address: u64, len: u64) -> Result<Self> {
         (len > 0).then(|| api::check_running().and_then(|()| sub_buffer(address, len))).transpose().map(Self::new)
     }
 }
@@ -75,7 +74,7 @@ impl Device {
         Ok(api::raw(self.as_opencl()?.id))
     }
 
-    /// Like [`DeviceGuard::cl_mem_with_offset`], for `len` bytes at an address in one of this device's blocks. The
+    /// Like [`cl_mem_with_offset`](crate::DeviceGuard::cl_mem_with_offset), for `len` bytes at an address in one of this device's blocks. The
     /// result must be used only while that block is allocated. Does not block.
     pub fn cl_mem_at(&self, address: u64, len: u64) -> Result<(ClMem<'static>, u64)> {
         let device = self.as_opencl()?;
@@ -111,48 +110,3 @@ impl Stream {
         Ok(self.device().as_opencl()?.queue(self.raw())?.raw())
     }
 }
-
-impl Block {
-    /// The block as a `cl_mem` of just its length, on an OpenCL device. Blocks only as [`ClMem`] says.
-    pub fn cl_mem(&self) -> Result<ClMem<'_>> {
-        ClMem::exactly(self.address(), self.len())
-    }
-}
-
-impl<T: Pod> Buffer<T> {
-    /// The values as a `cl_mem`, on an OpenCL device, for commands on [`Buffer::stream`]. Blocks only as [`ClMem`]
-    /// says.
-    pub fn cl_mem(&self) -> Result<ClMem<'_>> {
-        ClMem::exactly(self.address(), bytes::<T>(self.len()))
-    }
-}
-
-impl Workspace {
-    /// The memory as a `cl_mem`, on an OpenCL device, for commands on [`Workspace::stream`]. Blocks only as
-    /// [`ClMem`] says.
-    pub fn cl_mem(&self) -> Result<ClMem<'_>> {
-        ClMem::exactly(self.address(), self.len())
-    }
-}
-
-impl<T: Pod> DeviceGuard<'_, T> {
-    /// The values as a `cl_mem`, on an OpenCL device. It fails if the guard's range does not start at a multiple of
-    /// the device's [alignment](crate::DeviceInfo::alignment). Blocks only as [`ClMem`] says.
-    pub fn cl_mem(&self) -> Result<ClMem<'_>> {
-        ClMem::exactly(self.address(), bytes::<T>(self.len()))
-    }
-
-    /// A `cl_mem` for any range, and the *byte* at which the values start in it. The bytes around them are not the
-    /// guard's, and must be left alone. Does not block.
-    pub fn cl_mem_with_offset(&self) -> Result<(ClMem<'_>, u64)> {
-        self.stream().device().cl_mem_at(self.address(), bytes::<T>(self.len()))
-    }
-}
-
-fn bytes<T>(len: usize) -> u64 {
-    (len * size_of::<T>()) as u64
-}
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../../../docs/opencl.md")]
-struct Manual;

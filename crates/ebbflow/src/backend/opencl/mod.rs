@@ -1,8 +1,4 @@
 //! OpenCL 1.2 devices, whose driver is loaded at run time.
-//!
-//! Open one with [`Device::opencl`](crate::Device::opencl), or in a context of your own with
-//! [`Device::opencl_in`](crate::Device::opencl_in). Its addresses are made up: ebbflow's fills and copies take them,
-//! but kernels take a [`ClMem`].
 
 mod api;
 mod chunks;

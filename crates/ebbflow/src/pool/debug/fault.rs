@@ -1,6 +1,6 @@
 //! What debug mode reports.
 
-use crate::pool::origin::{CallSite, Origin};
+use crate::pool::engine::{CallSite, Origin};
 use crate::size::Bytes;
 use std::fmt;
 use std::io::Write;

@@ -12,13 +12,13 @@ const POISON_SEED: u64 = 0xDEAD << 40;
 
 /// A block's address and length, and the length of the guard on each side.
 #[derive(Clone, Copy)]
-pub(super) struct Extent {
+pub(super) struct GuardedRange {
     pub address: u64,
     pub bytes: u64,
     pub guard: u64,
 }
 
-impl Extent {
+impl GuardedRange {
     /// # Safety
     /// The block and its guards are allocated on `stream`.
     pub unsafe fn write_guards(&self, stream: &Stream) -> Result<()> {
@@ -65,7 +65,10 @@ impl Probe {
     ///
     /// # Safety
     /// The block is allocated, and its guards have been written.
-    pub unsafe fn check_guards(&self, Extent { address, bytes, guard }: Extent) -> Result<Vec<(Misuse, i64)>> {
+    pub unsafe fn check_guards(
+        &self,
+        GuardedRange { address, bytes, guard }: GuardedRange,
+    ) -> Result<Vec<(Misuse, i64)>> {
         // SAFETY: passed on to the caller.
         let (before, after) = unsafe { (self.read(address - guard, guard)?, self.read(address + bytes, guard)?) };
         let under = before.iter().rev().position(|&byte| byte != GUARD).map(|at| (Misuse::Underrun, -1 - at as i64));
@@ -77,12 +80,12 @@ impl Probe {
     ///
     /// # Safety
     /// As for that.
-    pub unsafe fn check_and_mend_guards(&self, extent: Extent) -> Result<Vec<(Misuse, i64)>> {
+    pub unsafe fn check_and_mend_guards(&self, range: GuardedRange) -> Result<Vec<(Misuse, i64)>> {
         // SAFETY: passed on to the caller.
-        let faults = unsafe { self.check_guards(extent) }?;
+        let faults = unsafe { self.check_guards(range) }?;
         if !faults.is_empty() {
             // SAFETY: the block stays allocated until this returns, by when the writes are done.
-            unsafe { extent.write_guards(&self.stream) }.and(self.stream.synchronize())?;
+            unsafe { range.write_guards(&self.stream) }.and(self.stream.synchronize())?;
         }
         Ok(faults)
     }
@@ -91,7 +94,10 @@ impl Probe {
     ///
     /// # Safety
     /// The block is allocated, and its poison has been written.
-    pub unsafe fn check_poison(&self, Extent { address, bytes, .. }: Extent) -> Result<Option<(Misuse, i64)>> {
+    pub unsafe fn check_poison(
+        &self,
+        GuardedRange { address, bytes, .. }: GuardedRange,
+    ) -> Result<Option<(Misuse, i64)>> {
         let mut is_suspect = true;
         if let Some(verdict) = self.verdict.as_ref().map(Chunk::address) {
             let (work, stream) = (Work::CheckPattern { address, len: bytes, seed: POISON_SEED, verdict }, &self.stream);

@@ -3,7 +3,7 @@
 use super::probe::Probe;
 use super::{Debug, Entry};
 use crate::backend::lock;
-use crate::pool::{Block, Core};
+use crate::pool::engine::{Block, Engine};
 use crate::size::MIB;
 use crate::{Fence, Result};
 use std::collections::VecDeque;
@@ -47,12 +47,12 @@ impl Debug {
     /// Runs `check` and reports its faults, unless a sleep may have taken the entry's bytes away.
     fn look<F: IntoIterator<Item = (super::Misuse, i64)>>(
         &self,
-        core: &Core,
+        engine: &Engine,
         (probe, entry): (&mut Option<Probe>, &Entry),
         check: impl FnOnce(&Probe) -> Result<F>,
     ) -> Result<()> {
-        let _awake = core.remapping();
-        if core.home.lock().counts.sleeps != entry.sleeps {
+        let _awake = engine.remapping();
+        if engine.lock().account().counts().sleeps != entry.sleeps {
             return Ok(());
         }
         let probe = match probe {
@@ -64,16 +64,16 @@ impl Debug {
 
     /// Checks the guards of the blocks whose work is done, and frees the oldest after checking their poison. If
     /// `all` is set, it waits for that work and frees every block. Returns whether it freed any.
-    pub(super) fn inspect(&self, core: &Core, all: bool) -> Result<bool> {
+    pub(super) fn inspect(&self, engine: &Engine, all: bool) -> Result<bool> {
         let quarantine = if all { Some(lock(&self.quarantine)) } else { self.quarantine.try_lock().ok() };
         let Some(mut quarantine) = quarantine.filter(|_| !self.device.is_capturing()) else { return Ok(false) };
-        self.settle(core, &mut quarantine, all)?;
-        self.let_go(core, &mut quarantine, all)
+        self.check_guards(engine, &mut quarantine, all)?;
+        self.free_oldest(engine, &mut quarantine, all)
     }
 
-    fn settle(&self, core: &Core, quarantine: &mut Quarantine, wait: bool) -> Result<()> {
+    fn check_guards(&self, engine: &Engine, quarantine: &mut Quarantine, wait: bool) -> Result<()> {
         let Quarantine { probe, pending, resting, resting_bytes } = quarantine;
-        pending.extend(std::mem::take(&mut lock(&self.books).freed));
+        pending.extend(std::mem::take(&mut lock(&self.ledger).freed));
         let mut patience = PATIENCE.min(pending.len());
         while let Some(held) = pending.front_mut().filter(|_| patience > 0) {
             let done = held.done.clone().map_or_else(|| self.device.fence(), Ok)?;
@@ -86,14 +86,14 @@ impl Debug {
                 continue;
             }
             // SAFETY: the block is still ours, and the fence came after its guards.
-            self.look(core, (probe, &held.entry), |probe| unsafe { probe.check_guards(held.entry.extent) })?;
-            *resting_bytes += held.entry.extent.bytes;
+            self.look(engine, (probe, &held.entry), |probe| unsafe { probe.check_guards(held.entry.range) })?;
+            *resting_bytes += held.entry.range.bytes;
             resting.extend(pending.pop_front());
         }
         Ok(())
     }
 
-    fn let_go(&self, core: &Core, quarantine: &mut Quarantine, all: bool) -> Result<bool> {
+    fn free_oldest(&self, engine: &Engine, quarantine: &mut Quarantine, all: bool) -> Result<bool> {
         let Quarantine { probe, resting, resting_bytes, .. } = quarantine;
         let before = resting.len();
         // The newest stays however large it is.
@@ -103,34 +103,34 @@ impl Debug {
             if held.is_poisoned {
                 // SAFETY: the block is still ours, and its fence came after the poison.
                 let looked =
-                    self.look(core, (probe, &held.entry), |probe| unsafe { probe.check_poison(held.entry.extent) });
+                    self.look(engine, (probe, &held.entry), |probe| unsafe { probe.check_poison(held.entry.range) });
                 // A check that failed halfway may still be reading.
                 looked.inspect_err(|_| held.block.mark_used_everywhere())?;
             }
             // Its own streams are done with it, and may have been destroyed since.
             probe.iter().for_each(|probe| held.block.hand_over(probe.stream()));
-            *resting_bytes -= held.entry.extent.bytes;
+            *resting_bytes -= held.entry.range.bytes;
             resting.pop_front();
-            core.reclaiming.note_room();
+            engine.hooks().note_move();
         }
         Ok(resting.len() < before)
     }
 
     /// Holding the quarantine keeps blocks that are freed meanwhile from being reused.
-    pub(super) fn inspect_live(&self, core: &Core, quarantine: &mut Quarantine) -> Result<()> {
-        let live: Vec<Entry> = lock(&self.books).live.iter().map(|(_, entry)| entry.clone()).collect();
+    pub(super) fn inspect_live(&self, engine: &Engine, quarantine: &mut Quarantine) -> Result<()> {
+        let live: Vec<Entry> = lock(&self.ledger).live.iter().map(|(_, entry)| entry.clone()).collect();
         for entry in live {
             if entry.ready.as_ref().map_or(Ok(false), Fence::has_passed)? {
                 // SAFETY: the guards are in place. Writing them anew reports each fault once.
-                let check = |probe: &Probe| unsafe { probe.check_and_mend_guards(entry.extent) };
-                self.look(core, (&mut quarantine.probe, &entry), check)?;
+                let check = |probe: &Probe| unsafe { probe.check_and_mend_guards(entry.range) };
+                self.look(engine, (&mut quarantine.probe, &entry), check)?;
             }
         }
         Ok(())
     }
 
     /// Never waits for long: a stream may be stuck, or another thread stopped in the quarantine.
-    pub(super) fn inspect_at_exit(&self, core: &Core) -> Result<()> {
+    pub(super) fn inspect_at_exit(&self, engine: &Engine) -> Result<()> {
         let Some(mut quarantine) = self.quarantine.try_lock().ok().filter(|_| !self.device.is_capturing()) else {
             return Ok(());
         };
@@ -138,16 +138,16 @@ impl Debug {
         while !end.has_passed()? && start.elapsed() < EXIT_GRACE {
             std::thread::sleep(Duration::from_millis(1));
         }
-        self.settle(core, &mut quarantine, end.has_passed()?)?;
-        self.let_go(core, &mut quarantine, true)?;
-        self.inspect_live(core, &mut quarantine)
+        self.check_guards(engine, &mut quarantine, end.has_passed()?)?;
+        self.free_oldest(engine, &mut quarantine, true)?;
+        self.inspect_live(engine, &mut quarantine)
     }
 
     /// Empties the quarantine of a pool that has no handle left, since its blocks would keep it alive.
-    pub fn close(&self, core: &Core) {
-        let _ = self.inspect(core, true);
+    pub(super) fn empty(&self, engine: &Engine) {
+        let _ = self.inspect(engine, true);
         let mut quarantine = lock(&self.quarantine);
-        let mut rest = std::mem::take(&mut lock(&self.books).freed);
+        let mut rest = std::mem::take(&mut lock(&self.ledger).freed);
         rest.extend(quarantine.pending.drain(..));
         rest.extend(quarantine.resting.drain(..));
         quarantine.resting_bytes = 0;

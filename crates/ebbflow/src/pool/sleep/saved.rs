@@ -1,11 +1,14 @@
 //! The host's copy of sleeping pages.
+#![allow(unsafe_code)]
 
 use crate::backend::lock;
+use crate::backend::pinner::Pinner;
+use crate::pool::books::{Mode, Part, Saved, Settings};
+use crate::pool::engine::{Block, OpenEngine, Wanted};
 use crate::size::{GIB, MIB};
 use crate::sync::{Arc, Mutex};
-use crate::{Amount, Config, Device, DeviceKind, HostBlock, HostPool, Mode, Result, Stream};
+use crate::{Device, DeviceKind, Result, Stream};
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 /// The most that is pinned at once, so that pinning overlaps the downloads.
 const SHELF: u64 = GIB;
@@ -14,7 +17,8 @@ const HOST_HEADROOM: u64 = 64 * MIB;
 
 /// Pinned memory that several pages share.
 struct Shelf {
-    block: Option<HostBlock>,
+    /// The pinner is dropped last.
+    block: Option<(Block, Arc<Pinner>)>,
     /// Unpinning for a GPU is slow and may wait for it, so a thread does that.
     is_slow_to_free: bool,
 }
@@ -32,68 +36,59 @@ impl Drop for Shelf {
     }
 }
 
-/// Some bytes of one page. Never drop it under a pool's lock, or while a copy may be using it.
-#[derive(Clone)]
-pub(in crate::pool) struct Saved {
-    home: Range<u64>,
-    shelf: Arc<Shelf>,
-    offset: u64,
-}
-
 /// By the home address of their page.
 pub(super) type SavedPages = BTreeMap<u64, Saved>;
 
-/// A page's home address, and the part of the page to save.
-pub(super) type Part = (u64, Range<u64>);
-
-#[allow(unsafe_code)]
-impl Saved {
-    pub fn len(&self) -> u64 {
-        self.home.end - self.home.start
-    }
-
-    fn host(&self) -> *mut u8 {
-        self.shelf
-            .block
-            .as_ref()
-            .map_or(std::ptr::null_mut(), |block| block.as_ptr().wrapping_add(self.offset as usize))
-    }
-
-    /// Queues a download of each part, and adds it to `saved`. Blocks the host to pin memory.
-    ///
-    /// # Safety
-    /// No other work may use the parts. They must stay mapped, and `saved` alive, until the stream has finished.
-    pub(super) unsafe fn download(stream: &Stream, mut parts: &[Part], saved: &mut SavedPages) -> Result<()> {
-        let pool = pinned_pool(stream.device())?;
-        let is_slow_to_free = stream.device().info().kind == DeviceKind::Cuda;
-        while !parts.is_empty() {
-            let (mut count, mut len) = (0, 0);
-            while let Some((_, part)) = parts.get(count).filter(|_| len < SHELF) {
-                (count, len) = (count + 1, len + (part.end - part.start));
-            }
-            let (shelf, mut offset) = (Arc::new(Shelf { block: Some(pool.alloc(len)?), is_slow_to_free }), 0);
-            for (page, home) in parts.split_off(..count).unwrap_or_default() {
-                let part = saved.entry(*page).or_insert(Self { home: home.clone(), shelf: shelf.clone(), offset });
-                offset += part.len();
-                // SAFETY: the caller vouches for the device's bytes, and the host's are this part's alone.
-                unsafe { stream.download(part.host(), home.start, part.len()) }?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Queues putting the bytes back.
-    ///
-    /// # Safety
-    /// No other work may use the page. It must stay mapped, and this alive, until the stream has finished.
-    pub(super) unsafe fn upload(&self, stream: &Stream) -> Result<()> {
-        // SAFETY: passed on to the caller.
-        unsafe { stream.upload(self.home.start, self.host(), self.len()) }
-    }
+fn on_host(saved: &Saved) -> *mut u8 {
+    std::ptr::with_exposed_provenance_mut(saved.host_address as usize)
 }
 
-/// A pool that unpins each block as it is freed.
-fn pinned_pool(device: &Device) -> Result<HostPool> {
-    let config = Config { mode: Some(Mode::Off), headroom: Some(Amount::Bytes(HOST_HEADROOM)), ..Config::default() };
-    HostPool::pinned(device, &config)
+/// Queues a download of each part, and adds it to `saved`. Blocks the host to pin memory.
+///
+/// # Safety
+/// No other work may use the parts. They must stay mapped, and `saved` alive, until the stream has finished.
+pub(super) unsafe fn download(stream: &Stream, mut parts: &[Part], saved: &mut SavedPages) -> Result<()> {
+    let pinner = Pinner::new(stream.device());
+    let (pinned, lane) = (unpooled(pinner.source()), pinner.source().default_stream());
+    let is_slow_to_free = stream.device().info().kind == DeviceKind::Cuda;
+    while !parts.is_empty() {
+        let (mut count, mut len) = (0, 0);
+        while let Some((_, part)) = parts.get(count).filter(|_| len < SHELF) {
+            (count, len) = (count + 1, len + (part.end - part.start));
+        }
+        let block = pinned.get()?.alloc(Wanted::new(len, Some(&lane)))?;
+        let mut host_address = block.address();
+        let shelf = Arc::new(Shelf { block: Some((block, pinner.clone())), is_slow_to_free });
+        for (page, home) in parts.split_off(..count).unwrap_or_default() {
+            let part = saved.entry(*page).or_insert(Saved { home: home.clone(), host_address, _memory: shelf.clone() });
+            host_address += part.len();
+            // SAFETY: the caller vouches for the device's bytes, and the host's are this part's alone.
+            unsafe { stream.download(on_host(part), home.start, part.len()) }?;
+        }
+    }
+    Ok(())
+}
+
+/// Queues putting the bytes back.
+///
+/// # Safety
+/// No other work may use the page. It must stay mapped, and `saved` alive, until the stream has finished.
+pub(super) unsafe fn upload(saved: &Saved, stream: &Stream) -> Result<()> {
+    // SAFETY: passed on to the caller.
+    unsafe { stream.upload(saved.home.start, on_host(saved), saved.len()) }
+}
+
+/// An engine that unpins each block as it is freed.
+fn unpooled(source: &Device) -> OpenEngine {
+    let (info, mode) = (source.info(), Mode::Off);
+    let (largest_block, total_memory) = (info.largest_block, info.total_memory);
+    let settings = Settings {
+        mode,
+        largest_block,
+        total_memory,
+        headroom: HOST_HEADROOM,
+        max_idle: Some(0),
+        ..Settings::default()
+    };
+    OpenEngine::new(source, settings, None)
 }

@@ -5,7 +5,7 @@ mod refusals;
 
 use crate::sim::{Failure, FaultKind, Graph, Sim, SimConfig};
 use crate::size::{KIB, MIB};
-use crate::{Amount, Arena, Block, Config, Error, Mode, OutOfMemory, Pool, Stream};
+use crate::{Amount, Arena, Block, Config, Device, Error, Mode, OutOfMemory, Pool, Stream};
 use naps::Nap;
 use proptest::prelude::*;
 use refusals::{Request, Source};
@@ -89,7 +89,7 @@ impl Program {
         let planned = self.failure.take().inspect(|&(skip, failure)| self.sim.fail_after(None, skip, failure));
         let held = self.pool.stats().held_bytes;
         self.refusal = None;
-        self.pool.core().unwrap().tally.reset_peak();
+        self.pool.engine().unwrap().tally().reset_peak();
         let result = call(self);
         let failed = planned.is_some() && !self.sim.cancel_failure();
         self.has_failed |= failed;
@@ -227,10 +227,16 @@ impl Program {
     }
 }
 
+type Open = fn(&Device, &Config) -> crate::Result<Pool>;
+
+fn policy() -> impl Strategy<Value = Open> {
+    prop_oneof![Just(Pool::with_config as Open), Just(Pool::scaled_down as Open)]
+}
+
 /// Runs `ops`, frees everything, and returns the device.
-fn run(config: SimConfig, settings: &Config, ops: Vec<Op>, prepare: impl FnOnce(&mut Program)) -> Sim {
+fn run(config: SimConfig, open: Open, settings: &Config, ops: Vec<Op>, prepare: impl FnOnce(&mut Program)) -> Sim {
     let sim = Sim::new(config);
-    let pool = Pool::with_config(sim.device(), settings).unwrap();
+    let pool = open(sim.device(), settings).unwrap();
     let streams = (0..STREAMS).map(|_| sim.device().create_stream().unwrap()).collect();
     let arena = pool.arena().unwrap();
     let mut program = Program {
@@ -294,8 +300,8 @@ proptest! {
     #![proptest_config(crate::testing::seeded(1500))]
 
     #[test]
-    fn no_program_races_or_leaks(config in device(), settings in settings(), ops in prop::collection::vec(op(), 0..150)) {
-        let sim = run(config, &settings, ops, |_| ());
+    fn no_program_races_or_leaks(config in device(), open in policy(), settings in settings(), ops in prop::collection::vec(op(), 0..150)) {
+        let sim = run(config, open, &settings, ops, |_| ());
         assert_clean(&sim);
     }
 }
@@ -311,7 +317,13 @@ fn the_race_check_fires_when_the_pools_wait_is_removed() {
     let alloc = |stream| Op::Alloc { stream, bytes: 32 * MIB, in_arena: false, aligned: false };
     let settings = Config { limit: Some(Amount::Bytes(32 * MIB)), ..Config::default() };
     let faults = |prepare: fn(&mut Program)| {
-        let sim = run(SimConfig::default(), &settings, vec![alloc(0), Op::Free { pick: 0 }, alloc(1)], prepare);
+        let sim = run(
+            SimConfig::default(),
+            Pool::with_config,
+            &settings,
+            vec![alloc(0), Op::Free { pick: 0 }, alloc(1)],
+            prepare,
+        );
         sim.faults().into_iter().map(|fault| fault.kind).collect::<Vec<_>>()
     };
     assert_eq!(faults(|_| ()), []);
@@ -354,5 +366,5 @@ fn a_request_short_of_addresses_looks_again_after_releasing_memory() {
     ];
     let device = SimConfig { memory: 1 << 32, largest_reservation: 32 * MIB, ..SimConfig::default() };
     let settings = "limit=168MiB,max_idle=8MiB".parse().unwrap();
-    assert_eq!(run(device, &settings, ops, |_| ()).faults(), []);
+    assert_eq!(run(device, Pool::with_config, &settings, ops, |_| ()).faults(), []);
 }

@@ -30,7 +30,7 @@ pub fn nap() -> impl Strategy<Value = Nap> {
 }
 
 pub fn is_asleep(arena: &Arena) -> bool {
-    arena.core().unwrap().home.lock().arenas[arena.id()].pages_dropped
+    arena.engine().unwrap().lock().arena(arena.id()).is_asleep()
 }
 
 fn is_in(live: &Live, tag: Option<usize>) -> bool {
@@ -99,6 +99,6 @@ proptest! {
         config in device(),
         ops in prop::collection::vec(prop_oneof![3 => op(), 1 => nap().prop_map(Op::Nap)], 20..80),
     ) {
-        assert_clean(&run(config, &Config::default(), ops, |program| program.most_saved = 48 * MIB));
+        assert_clean(&run(config, Pool::scaled_down, &Config::default(), ops, |program| program.most_saved = 48 * MIB));
     }
 }

@@ -101,10 +101,10 @@ fn a_hit_does_not_wait_for_another_threads_driver_call() {
         rig.free(spare, &ours);
         let stall = Mutex::new(Some(rig.sim.stall(&theirs)));
         rig.free(rig.alloc(PAGE, &theirs, 3), &theirs);
-        let core = rig.pool.core().unwrap();
+        let engine = rig.pool.engine().unwrap();
         let wait_with_every_other_lock = || {
-            let _held = (core.reclaiming.take_turn(), core.alone());
-            core.wait_for_frees().unwrap();
+            let _held = (engine.hooks().lock_moves(), engine.alone());
+            engine.wait_for_frees().unwrap();
         };
         let hit = || {
             while rig.sim.calls(Some(Call::WaitOnHost)) == 0 {

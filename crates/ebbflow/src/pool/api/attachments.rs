@@ -1,0 +1,49 @@
+//! Where the crate's higher layers attach to a pool: recordings, host pools and synced buffers.
+
+use super::Pool;
+use crate::pool::books::{Heaps, Scope};
+use crate::pool::engine::{Holdback, MoveLock, Observer, Reclaimer};
+use crate::pool::pack::{self, Movable, MoveBudget};
+use crate::sync::{Arc, Weak};
+use crate::{Device, Result, Stream};
+
+impl Pool {
+    /// Shows `observer` the requests from now on, for as long as it lives. If `adopt` is set, the pool keeps it alive.
+    #[cfg_attr(not(feature = "trace"), allow(dead_code))]
+    pub(crate) fn observe(&self, observer: Arc<dyn Observer>, adopt: bool) -> Result<()> {
+        self.engine().map(|engine| engine.observe(observer, adopt))
+    }
+
+    pub(crate) fn set_holdback(&self, holdback: Weak<dyn Holdback>) -> Result<()> {
+        self.engine().map(|engine| engine.hooks().set_holdback(holdback))
+    }
+
+    /// Has each fence on all streams cover `device` too.
+    pub(crate) fn add_user(&self, device: &Device) -> Result<()> {
+        self.engine().map(|engine| engine.add_user(device))
+    }
+
+    /// The pool's reclaimer, which `make` gives if there is none yet.
+    pub(crate) fn reclaimer<R: Reclaimer>(&self, make: impl FnOnce() -> R) -> Result<Arc<R>> {
+        self.engine()?.hooks().reclaimer_or(make)
+    }
+
+    pub(crate) fn lock_moves(&self) -> Result<MoveLock<'_>> {
+        Ok(self.engine()?.hooks().lock_moves())
+    }
+
+    /// Packs `blocks` in the order of `stream`, which is kept alive and gets the memory that is left. Does not wait.
+    pub(crate) fn pack(&self, blocks: &mut impl Movable, stream: &Stream, budget: &mut MoveBudget) -> Result<()> {
+        pack::pack(self.engine()?, blocks, stream, budget)
+    }
+
+    /// Waits for the work on freed blocks, and releases what is then wholly free beyond the reserve.
+    pub(crate) fn release_spare(&self) -> Result<u64> {
+        let engine = self.engine()?;
+        engine.wait_for_all_frees()?;
+        engine.poll(Scope::Everything)?;
+        let reserve = engine.lock().account().reserve();
+        let released = engine.release(Heaps::All, engine.tally().held().saturating_sub(reserve));
+        engine.device().retry_leftovers().map(|()| released)
+    }
+}

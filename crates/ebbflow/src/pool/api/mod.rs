@@ -1,0 +1,13 @@
+//! What users hold: pools and arenas, their settings and their figures.
+
+mod arena;
+mod attachments;
+mod config;
+mod pool;
+mod sleep;
+mod stats;
+
+pub use arena::{Arena, Capture, Route};
+pub use config::Config;
+pub use pool::Pool;
+pub use stats::Stats;

@@ -1,0 +1,194 @@
+//! Everything that the pool's lock guards: plain data with private fields, which makes no driver call.
+//!
+//! The books hold the driver's pages, streams and fences, and hand them out to be dropped after unlocking.
+
+mod account;
+mod arenas;
+mod blocks;
+mod gather;
+mod growth;
+mod holes;
+mod ids;
+#[cfg(test)]
+mod invariants;
+mod ordering;
+mod packing;
+mod plan;
+mod policy;
+mod routes;
+mod settings;
+mod sleeping;
+mod surplus;
+mod survey;
+mod tags;
+#[cfg(test)]
+mod tests;
+mod timelines;
+
+pub(super) use account::Account;
+pub(super) use arenas::{Arena, Backing, MapSite, Pane, Saved, ViewId};
+pub(super) use blocks::Location;
+pub(super) use growth::ViewPlan;
+pub(super) use holes::OrderedAfter;
+pub(super) use ids::{ArenaId, Class, HeapId, LaneAndClass, LaneId, MAIN_ARENA};
+pub(super) use ordering::{Scope, Waiter};
+pub(super) use packing::Packing;
+pub(super) use plan::{Allowed, Placement, Request, Step};
+pub(crate) use policy::Policy;
+pub(super) use routes::{Routes, Source};
+pub use settings::Mode;
+pub(super) use settings::Settings;
+pub(super) use sleeping::Part;
+pub(super) use surplus::Heaps;
+pub(super) use survey::{Item, Survey};
+pub(super) use tags::TagHandle;
+pub use tags::{Contents, TagStats, UNTAGGED};
+pub(super) use timelines::{PendingWait, StreamRef, Timelines};
+
+use crate::backend::memory::Tally;
+use crate::backend::stream::StreamKey;
+use arenas::Arenas;
+use ebbflow_base::fit::NodeId;
+use holes::Holes;
+use policy::Turns;
+use std::sync::Arc;
+
+#[derive(Default)]
+pub(super) struct Books {
+    switches: Switches,
+    account: Account,
+    timelines: Timelines,
+    holes: Holes,
+    arenas: Arenas,
+    routes: Routes,
+    turns: Turns,
+    settings: Settings,
+}
+
+/// What the two quick paths need to know of all the rest.
+#[derive(Default)]
+struct Switches {
+    /// Whether allocations must take the long way, because of their arena, a route, a capture, the mode or a hook.
+    detour: bool,
+    /// A free that leaves fewer live bytes than this has chores.
+    chores_below: u64,
+}
+
+impl Books {
+    pub fn new(settings: Settings, tally: Arc<Tally>) -> Self {
+        let (account, timelines) = (Account::new(&settings, tally), Timelines::new(settings.policy.most_fences));
+        let mut books = Self { account, timelines, settings, ..Self::default() };
+        books.add_arena();
+        books
+    }
+
+    pub fn account(&self) -> &Account {
+        &self.account
+    }
+
+    pub fn account_mut(&mut self) -> &mut Account {
+        &mut self.account
+    }
+
+    pub fn timelines(&self) -> &Timelines {
+        &self.timelines
+    }
+
+    pub fn timelines_mut(&mut self) -> &mut Timelines {
+        &mut self.timelines
+    }
+
+    pub fn routes(&self) -> &Routes {
+        &self.routes
+    }
+
+    pub fn routes_mut(&mut self) -> &mut Routes {
+        &mut self.routes
+    }
+
+    pub fn arena(&self, id: ArenaId) -> &Arena {
+        &self.arenas[id]
+    }
+
+    pub fn arenas(&self) -> impl Iterator<Item = (ArenaId, &Arena)> {
+        self.arenas.iter()
+    }
+
+    pub fn add_arena(&mut self) -> ArenaId {
+        let id = self.arenas.add();
+        self.holes.add_arena(id);
+        id
+    }
+
+    /// Keeps an arena from being forgotten, and so its id from being reused, until it is unpinned as often.
+    pub fn pin_arena(&mut self, id: ArenaId) {
+        self.arenas[id].pin();
+    }
+
+    pub fn unpin_arena(&mut self, id: ArenaId) {
+        self.arenas[id].unpin();
+    }
+
+    pub fn freeze_arena(&mut self, id: ArenaId) {
+        self.arenas[id].freeze();
+    }
+
+    /// Says that no handle to the arena is left. If it was frozen, graphs may still be running on any stream.
+    pub fn close_arena(&mut self, id: ArenaId) {
+        self.arenas[id].close();
+        if self.arenas[id].was_replayed() {
+            let (everyone, now) = (self.lane_of(id, None), self.timelines.now());
+            self.holes.move_all(id, Some((everyone, now)));
+            self.arenas[id].views_mut().note_use_of_all(StreamKey::ALL, now);
+        }
+    }
+
+    /// Live bytes that have memory behind them.
+    pub fn resident_live(&self) -> u64 {
+        self.account.live() - self.arenas.asleep_among(self.account.live())
+    }
+
+    /// The node and address for `bytes` that take up `len`, if `at` is `stream`'s own lane and one hole will do.
+    #[inline(always)]
+    pub fn hit(&mut self, at: LaneAndClass, stream: StreamKey, bytes: u64, len: u64) -> Option<(NodeId, u64)> {
+        if self.switches.detour {
+            return None;
+        }
+        // Idle holes are how a stream that has taken over from another gets most of its blocks.
+        let found = self.holes.hit(at, stream, len, || self.turns.is_of(stream))?;
+        self.account.add_block(bytes);
+        Some(found)
+    }
+
+    /// Frees a block into the lane that it came from. Returns whether there may be [chores](Books::chores).
+    #[inline(always)]
+    pub fn put_back(&mut self, at: LaneAndClass, node: NodeId, bytes: u64) -> bool {
+        self.account.remove_block(bytes);
+        self.holes.put_back(at, node, self.timelines.now());
+        self.account.live() < self.switches.chores_below
+    }
+
+    /// Works the switches out afresh. The lock's guard calls this, so nothing else has to.
+    pub fn set_switches(&mut self, is_watched: bool) {
+        let Settings { mode, max_idle, .. } = self.settings;
+        let (held, reserve) = (self.account.held(), self.account.reserve());
+        let chores_below = match max_idle {
+            _ if self.is_crowded() || self.account.is_closed() => u64::MAX,
+            Some(max_idle) if held > reserve.max(max_idle) => {
+                held - max_idle + self.arenas.asleep_among(self.account.live())
+            }
+            _ => 0,
+        };
+        self.switches = Switches {
+            detour: is_watched || mode == Mode::Off || !self.routes.is_empty() || self.arenas[MAIN_ARENA].is_asleep(),
+            chores_below: chores_below.max(u64::from(self.timelines.streams() > 1)),
+        };
+    }
+
+    /// Whether each free is fenced at once.
+    fn is_crowded(&self) -> bool {
+        let Self { account, settings, .. } = self;
+        self.timelines.plain_streams() > 1
+            && settings.policy.is_crowded(account.held(), account.peak_with(0), account.most())
+    }
+}
