@@ -22,7 +22,6 @@ mod backend;
 mod buffer;
 #[cfg(feature = "cudarc")]
 pub mod cudarc;
-mod error;
 mod host;
 #[cfg(feature = "opencl")]
 pub mod opencl;
@@ -40,11 +39,12 @@ mod workspace;
 
 pub use amount::Amount;
 pub use backend::device::{Device, DeviceInfo, DeviceKind, DeviceStats};
+pub(crate) use backend::error;
+pub use backend::error::{Cause, DriverError, Error, OutOfMemory, Result};
 pub use backend::fence::Fence;
 pub use backend::sim;
 pub use backend::stream::Stream;
 pub use buffer::Buffer;
-pub use error::{Cause, DriverError, Error, OutOfMemory, Result};
 pub use host::{HostBlock, HostBuffer, HostPool};
 pub use pool::*;
 pub use size::Bytes;

@@ -5,6 +5,7 @@
 mod conformance;
 pub(crate) mod cuda;
 pub(crate) mod device;
+pub(crate) mod error;
 pub(crate) mod exit;
 pub(crate) mod fence;
 #[cfg(feature = "trace")]
