@@ -20,7 +20,9 @@ mod requests;
 pub(super) use arenas::ArenaPin;
 pub use block::{Block, Region};
 pub(super) use cell::{Locked, PoolCell};
-pub(crate) use hooks::{Event, EventKind, Holdback, Observer, Reclaimer, ToSpill};
+#[cfg(any(feature = "trace", all(test, feature = "check-locks")))]
+pub(crate) use hooks::{Event, EventKind};
+pub(crate) use hooks::{Holdback, Observer, Reclaimer, ToSpill};
 pub use hooks::{Hook, Verdict};
 pub(super) use hooks::{Inspector, MoveLock};
 pub use origin::CallSite;

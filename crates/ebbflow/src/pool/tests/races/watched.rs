@@ -2,7 +2,7 @@
 
 use super::{PAGE, explore, race};
 use crate::backend::lock;
-use crate::pool::watch::{Deed, Observer, Sighting};
+use crate::pool::engine::{Event, EventKind, Observer};
 use crate::sync::{Arc, Mutex};
 use std::collections::BTreeSet;
 
@@ -25,11 +25,11 @@ impl Observer for Ledger {
         false
     }
 
-    fn see(&self, sighting: &Sighting<'_>) {
-        match sighting.deed {
-            Deed::Allocated => assert!(lock(&self.0).insert(sighting.address), "reused before its free was seen"),
-            Deed::Freed => assert!(lock(&self.0).remove(&sighting.address), "freed, but never seen"),
-            Deed::Refused(_) => panic!("refused"),
+    fn see(&self, event: &Event<'_>) {
+        match event.kind {
+            EventKind::Allocated => assert!(lock(&self.0).insert(event.address), "reused before its free was seen"),
+            EventKind::Freed => assert!(lock(&self.0).remove(&event.address), "freed, but never seen"),
+            EventKind::Refused(_) => panic!("refused"),
         }
     }
 }
