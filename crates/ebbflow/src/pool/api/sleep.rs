@@ -35,7 +35,8 @@ impl Pool {
 
     /// Gives all of the pool's physical memory back to the driver. Blocks keep their addresses, and their contents
     /// go to pinned host memory unless their [tag](Pool::tag) discards them. They can be freed meanwhile, while
-    /// allocating fails with [`Error::PagesDropped`]. What is asleep already stays as it is.
+    /// allocating fails with [`Error::PagesDropped`](crate::Error::PagesDropped). What is asleep already stays as it
+    /// is.
     ///
     /// Blocks the host until the work queued on the device is done and the contents are copied. If it fails, all
     /// that was awake still is. Exported pages, chunks in use and a capture under way each rule it out.
