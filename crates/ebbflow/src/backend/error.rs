@@ -179,13 +179,29 @@ impl OutOfMemory {
         let room = self.device_free.map(|free| free.saturating_sub(self.headroom));
         room.map_or(self.device_total, |room| self.held.saturating_add(room)).min(self.limit.unwrap_or(u64::MAX))
     }
+
+    /// [`Cause::DeviceFull`] in words, which call the device full only if under a sixteenth of it is unused.
+    fn shortage(&self) -> String {
+        let used = self.live.saturating_add(self.padding);
+        let unused = match self.device_free {
+            Some(free) => self.held.saturating_add(free),
+            None => self.device_total,
+        };
+        let left = self.ceiling().saturating_sub(used);
+        match () {
+            () if self.requested > self.device_total => "it is larger than the whole device".into(),
+            () if unused.saturating_sub(used) <= self.device_total / 16 => "the device is full".into(),
+            () if self.requested > left => format!("only {} is left for the pool", Bytes(left)),
+            () => "the driver gives no more memory".into(),
+        }
+    }
 }
 
 impl fmt::Display for OutOfMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let cause = match self.cause {
             Cause::Limit => "it does not fit under the pool's limit",
-            Cause::DeviceFull => "the device is full",
+            Cause::DeviceFull => &self.shortage(),
             Cause::Fragmented => "free memory is fragmented into scraps between live blocks",
             Cause::Withheld => "free memory is kept for graphs or other arenas",
         };

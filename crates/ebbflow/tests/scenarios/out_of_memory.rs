@@ -120,6 +120,29 @@ fn a_device_that_others_have_filled_is_named_as_the_cause() {
 }
 
 #[test]
+fn only_a_device_with_little_unused_is_called_full() {
+    on_sim_with(
+        |config| config.memory = GIB,
+        |sim| {
+            let (pool, [stream]) = (pool(sim.device(), ""), streams(sim.device()));
+            let says = |bytes, words: &str| {
+                let text = refused(pool.alloc(bytes, &stream)).to_string();
+                assert!(text.contains(words) && text.contains("full") == words.contains("full"), "{text}");
+            };
+            says(2 * GIB, "larger than the whole device");
+            let _live = pool.alloc(64 * MIB, &stream).unwrap();
+            says(GIB - MIB, "only 960.00 MiB is left");
+            // What the pool has cached is unused too.
+            drop(pool.alloc(512 * MIB, &stream).unwrap());
+            assert!(sim.occupy(GIB - sim.usage().memory));
+            says(600 * MIB, "only 512.00 MiB is left");
+            let _rest = pool.alloc(500 * MIB, &stream).unwrap();
+            says(20 * MIB, "the device is full");
+        },
+    );
+}
+
+#[test]
 fn free_memory_that_cannot_be_gathered_is_released_to_make_room() {
     on_sim_with(
         |config| config.address_space = 0,
