@@ -76,11 +76,13 @@ impl Drop for Export<'_> {
     }
 }
 
-/// Another process's pages, mapped in a row. Dropping it blocks the host until the device's queued work is
-/// done, and then unmaps them.
+/// Another process's pages, mapped in a row. Dropping it blocks the host until the work queued on the device
+/// and its peers is done, and then unmaps them.
 pub struct Import {
     device: Device,
+    peers: Vec<Device>,
     address: u64,
+    len: u64,
     mappings: Vec<Mapping>,
 }
 
@@ -93,7 +95,22 @@ impl Import {
         let pages = pages.collect::<Result<Vec<_>>>()?;
         let reservation = Reservation::new(device, len)?;
         let mappings = reservation.map(reservation.start, &pages, &[])?;
-        Ok(Self { device: device.clone(), address: reservation.start, mappings })
+        Ok(Self { device: device.clone(), peers: Vec::new(), address: reservation.start, len, mappings })
+    }
+
+    /// Lets kernels on `peer` use the pages too. Repeatable, and does not block.
+    pub fn grant_peer_access(&mut self, peer: &Device) -> Result<()> {
+        let (ours, theirs) = (self.device.info(), peer.info());
+        if ours.kind != theirs.kind {
+            return Err(Error::Unsupported(format!("{} cannot be a peer of {}", theirs.name, ours.name)));
+        }
+        let mut peers: Vec<u32> = self.peers.iter().map(|peer| peer.info().ordinal).collect();
+        if theirs.ordinal != ours.ordinal && !peers.contains(&theirs.ordinal) {
+            peers.push(theirs.ordinal);
+            self.device.call(|backend| backend.pages()?.grant_access(self.address, self.len, &peers))?;
+            self.peers.push(peer.clone());
+        }
+        Ok(())
     }
 
     /// The address of the first page. The block starts [`Export::offset`] bytes further on.
@@ -104,6 +121,11 @@ impl Import {
 
 impl Drop for Import {
     fn drop(&mut self) {
-        self.device.retire_when_idle(std::mem::take(&mut self.mappings));
+        // The last device to fall idle unmaps them.
+        let mappings = Arc::new(std::mem::take(&mut self.mappings));
+        for peer in &self.peers {
+            peer.retire_when_idle(mappings.clone());
+        }
+        self.device.retire_when_idle(mappings);
     }
 }

@@ -101,6 +101,26 @@ fn a_peer_reaches_old_new_gathered_and_restored_blocks() {
     });
 }
 
+#[cfg(unix)]
+#[test]
+fn each_peer_that_is_granted_reaches_an_import() {
+    on_sim(|sim| {
+        let peers = [1, 2].map(|ordinal| sim_with(|config| config.ordinal = ordinal));
+        let (pool, [stream]) = (pool(sim.device(), ""), streams(sim.device()));
+        let block = pool.alloc(6 * MIB, &stream).unwrap();
+        let export = block.export().unwrap();
+        let mut import = Import::open(sim.device(), &export.pages().unwrap()).unwrap();
+        let ends = [0, block.len() - 1].map(|at| import.address() + export.offset() + at);
+        let reaches = |device: &Device| ends.iter().all(|&at| sim.is_reachable_from(at, device));
+        for peer in &peers {
+            assert!(!reaches(peer.device()));
+            (0..2).for_each(|_| import.grant_peer_access(peer.device()).unwrap());
+        }
+        assert!(reaches(sim.device()) && peers.iter().all(|peer| reaches(peer.device())));
+        assert!(matches!(import.grant_peer_access(&Device::host()), Err(Error::Unsupported(_))));
+    });
+}
+
 #[test]
 fn a_peer_reaches_old_and_new_chunks() {
     on_sim(|sim| {
@@ -111,4 +131,29 @@ fn a_peer_reaches_old_and_new_chunks() {
         let new = pool.alloc(8 * MIB, &stream).unwrap();
         assert!([old, new].iter().all(|block| sim.is_reachable_from(block.address(), peer.device())));
     });
+}
+
+#[cfg(unix)]
+mod gpu {
+    use super::*;
+
+    /// The stand-in makes a fault of a fill of memory that is not open to the peer, and of an unmap under the fill.
+    #[test]
+    #[ignore = "needs two GPUs, or the stand-in"]
+    fn a_second_gpu_uses_an_import_until_it_is_closed() {
+        if Device::cuda_count().unwrap() < 2 {
+            return eprintln!("skipped: there is one GPU");
+        }
+        let [owner, peer] = [0, 1].map(|ordinal| Device::cuda(ordinal).unwrap());
+        let (pool, [stream], [on_peer]) = (pool(&owner, ""), streams(&owner), streams(&peer));
+        let block = pool.alloc(4 * MIB, &stream).unwrap();
+        let export = block.export().unwrap();
+        let mut import = Import::open(&owner, &export.pages().unwrap()).unwrap();
+        import.grant_peer_access(&peer).unwrap();
+        // SAFETY: the import's drop waits for this, and nothing else uses the block meanwhile.
+        unsafe { on_peer.fill(import.address() + export.offset(), block.len(), 7u8) }.unwrap();
+        let filled = on_peer.fence().unwrap();
+        drop(import);
+        assert!(filled.has_passed().unwrap());
+    }
 }
