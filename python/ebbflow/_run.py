@@ -6,7 +6,7 @@ import re
 import signal
 import sys
 
-from . import _native, _report
+from . import _native, _nccl, _report
 
 _SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_site")
 
@@ -41,6 +41,7 @@ def main(arguments: list[str]) -> int:
         parser.error(str(error))
 
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_SITE, os.environ.get("PYTHONPATH")]))
+    _nccl.keep_from_registering()
     _report.request(quiet=options.quiet)
     # Python ignores these, and the command would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

@@ -33,6 +33,22 @@ def test_other_commands_are_the_native_ones(launch):
     assert "nonsense" in launch("-m", "ebbflow", "nonsense", status=2).stderr
 
 
+def test_nccl_registers_no_captured_buffer_unless_the_user_says_so(run, tmp_path, monkeypatch):
+    monkeypatch.delenv("NCCL_GRAPH_REGISTER", raising=False)
+    show, file = ("sh", "-c", "echo ${NCCL_GRAPH_REGISTER-unset}"), tmp_path / "nccl.conf"
+    file.write_text("#NCCL_GRAPH_REGISTER=1\n")
+    assert run(*show, NCCL_CONF_FILE=str(file)).stdout == "0\n"
+    assert run(*show, NCCL_GRAPH_REGISTER="1").stdout == "1\n"
+    file.write_text("NCCL_DEBUG=WARN\nNCCL_GRAPH_REGISTER=1\n")
+    assert run(*show, NCCL_CONF_FILE=str(file)).stdout == "unset\n"
+
+
+def test_registering_every_segment_is_switched_off_with_a_warning(run):
+    name = "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
+    done = run("sh", "-c", f"echo ${name}", **{name: "1"})
+    assert done.stdout == "0\n" and name in done.stderr
+
+
 def test_arguments_and_status_pass_through(run):
     code = "import sys; print(sys.argv[1:], {'torch', 'cupy', 'numba'} & set(sys.modules)); sys.exit(7)"
     done = run("--", sys.executable, "-c", code, "--quiet", "--", "a b", "-I", status=7)
