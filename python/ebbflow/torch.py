@@ -2,14 +2,13 @@
 
 import ctypes
 import functools
-import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from . import _hooks, _native
+from . import _hooks, _native, _nccl
 from ._torch import build, settings
 
 __all__ = ["install", "is_installed"]
@@ -22,14 +21,13 @@ _TOO_LATE = (
 
 _lock = threading.RLock()
 _library: ctypes.CDLL | None = None
-_rebuild_natively: Callable[..., Any] | None = None
 
 
 def install() -> None:
     """Makes PyTorch allocate from the pool. Repeatable, and does nothing if PyTorch was built without CUDA.
 
     It imports PyTorch but does not start CUDA. The first call for each version of PyTorch blocks while a small
-    C++ file compiles. Raises `ebbflow.Error` if PyTorch has already started CUDA.
+    C++ file compiles. Raises `ebbflow.Error` if PyTorch has already started CUDA, or is older than 2.8.
     """
     global _library
     import torch
@@ -46,10 +44,11 @@ def install() -> None:
         if status := library.ebbflow_install(ctypes.c_void_p(_native.torch_table())):
             raise _native.Error(_TOO_LATE if status == 1 else f"{library._name} is from another build: delete it")
         _library = library
+        _nccl.keep_from_registering()
         _hooks.warn_when_replaced("torch", torch._C, "_cuda_changeCurrentAllocator", is_installed)
         if is_first:
             _follow_settings(torch)
-            _install_in_receivers()
+            torch.multiprocessing.reductions.rebuild_cuda_tensor = _receiver()
 
 
 def is_installed() -> bool:
@@ -58,28 +57,44 @@ def is_installed() -> bool:
 
 
 def _follow_settings(torch: ModuleType) -> None:
-    original = torch._C._accelerator_setAllocatorSettings
+    # The second is its name before PyTorch 2.10.
+    names = ("_accelerator_setAllocatorSettings", "_cuda_cudaCachingAllocator_set_allocator_settings")
+    name = next(name for name in names if hasattr(torch._C, name))
+    original = getattr(torch._C, name)
 
     @functools.wraps(original)
     def set_settings(text: str) -> None:
         original(text)
         settings.apply(text, "the allocator settings")
 
-    torch._C._accelerator_setAllocatorSettings = set_settings
+    setattr(torch._C, name, set_settings)
 
 
-def _install_in_receivers() -> None:
+@functools.cache
+def _receiver() -> Callable[..., Any]:
     """Only ebbflow can open a tensor that it has shared, so the pickle of one names a function of ours."""
-    global _rebuild_natively
-    reductions: Any = sys.modules["torch.multiprocessing.reductions"]
-    _rebuild_natively = reductions.rebuild_cuda_tensor
-    reductions.rebuild_cuda_tensor = _rebuild_cuda_tensor
+    from torch.multiprocessing import reductions
+
+    original = reductions.rebuild_cuda_tensor
+
+    @functools.wraps(original)
+    def rebuild(*args: Any, **kwargs: Any) -> Any:
+        try:
+            install()
+        except _native.Error as error:
+            raise _native.Error(f"cannot receive a CUDA tensor from a process that is on ebbflow. {error}") from None
+        return original(*args, **kwargs)
+
+    rebuild.__module__, rebuild.__qualname__ = __name__, "_rebuild_cuda_tensor"
+    return rebuild
 
 
-def _rebuild_cuda_tensor(*args: Any, **kwargs: Any) -> Any:
-    try:
-        install()
-    except _native.Error as error:
-        raise _native.Error(f"cannot receive a CUDA tensor from a process that is on ebbflow. {error}") from None
-    assert _rebuild_natively is not None
-    return _rebuild_natively(*args, **kwargs)
+def __getattr__(name: str) -> Any:
+    """Gives unpickling the receiver, which needs PyTorch for its signature."""
+    if name != "_rebuild_cuda_tensor":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    # Importing PyTorch may install ebbflow, which makes the receiver itself.
+    import torch  # noqa: F401
+
+    with _lock:
+        return _receiver()

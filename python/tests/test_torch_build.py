@@ -73,6 +73,25 @@ def test_a_missing_header_names_the_fix(torch, monkeypatch):
         build.library_for(torch)
 
 
+def test_a_cuda_12_build_takes_its_own_runtime_and_the_extras_headers(torch):
+    (torch.folder / "version.py").write_text("__version__ = '2.8.0+cu128'\ncuda = '12.8'\n")
+    runtime, extra = (torch.folder.parent / "nvidia" / name / "include" for name in ("cuda_runtime", "cu13"))
+    runtime.mkdir(parents=True)
+    (runtime / "cuda_runtime_api.h").touch()
+    first, second = build.Torch.at(torch.folder).cuda_includes()
+    # A toolkit on this machine would come before the extra.
+    assert first == runtime and (second == extra or "nvidia" not in second.parts)
+
+
+@pytest.mark.parametrize("version", ["2.7.1+cu126", "1.13.1"])
+def test_an_old_release_is_refused_in_one_sentence_before_compiling(torch, tmp_path, version):
+    (torch.folder / "version.py").write_text(f"__version__ = '{version}'\ncuda = '12.6'\n")
+    with pytest.raises(ebbflow.Error) as refusal:
+        build.library_for(build.Torch.at(torch.folder))
+    assert str(refusal.value) == f"ebbflow needs PyTorch 2.8 or later, and this is {version}."
+    assert not (tmp_path / "cxx.log").exists()
+
+
 def test_a_failed_build_shows_why_and_caches_nothing(torch, tmp_path):
     (tmp_path / "cxx").write_text("#!/bin/sh\necho no such member >&2\nexit 1\n")
     with pytest.raises(ebbflow.Error, match="no such member"):

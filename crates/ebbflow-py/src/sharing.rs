@@ -28,6 +28,19 @@ struct Server {
 
 static SERVER: Mutex<Server> = Mutex::new(Server { name: None, offers: BTreeMap::new() });
 
+/// What this process has received, by address, and each device with a peer that may use its memory.
+struct Inbox {
+    imports: BTreeMap<u64, (Device, Import)>,
+    grants: Vec<(Device, Device)>,
+}
+
+static INBOX: Mutex<Inbox> = Mutex::new(Inbox { imports: BTreeMap::new(), grants: Vec::new() });
+
+/// Another process's block, which stays mapped until this is dropped. That blocks the host, as an [`Import`] does.
+pub struct Received {
+    pub address: u64,
+}
+
 /// A block that other processes can open until this is dropped.
 pub struct Offer {
     token: Token,
@@ -123,12 +136,36 @@ impl Drop for Offer {
 }
 
 /// Maps what an [`Offer`]'s handle stands for. Blocks the host until the sender has answered.
-pub fn open(device: &Device, handle: &[u8]) -> Result<Import> {
+pub fn open(device: &Device, handle: &[u8]) -> Result<Received> {
     let parse = || {
         let (name, token) = str::from_utf8(handle).ok()?.strip_prefix(PREFIX)?.split_once(':')?;
         Token::from_str_radix(name, 16).ok().zip(Token::from_str_radix(token, 16).ok())
     };
-    let foreign = || Error::Unsupported("receiving a CUDA tensor from a process that is not on ebbflow".into());
-    let (name, token) = parse().ok_or_else(foreign)?;
-    Import::open(device, &fetch(name, token).map_err(failed("fetching a shared tensor from its sender"))?)
+    let (name, token) =
+        parse().ok_or_else(|| Error::InvalidArgument("the shared tensor's handle is damaged".into()))?;
+    let pages = fetch(name, token).map_err(failed("fetching a shared tensor from its sender"))?;
+    let mut import = Import::open(device, &pages)?;
+    let (address, mut inbox) = (import.address(), lock(&INBOX));
+    for (_, peer) in inbox.grants.iter().filter(|(owner, _)| owner == device) {
+        import.grant_peer_access(peer)?;
+    }
+    inbox.imports.insert(address, (device.clone(), import));
+    Ok(Received { address })
+}
+
+/// Lets `peer` use all that has been and will be received on `device`.
+pub fn grant_peer_access(device: &Device, peer: &Device) -> Result<()> {
+    let (grant, mut inbox) = ((device.clone(), peer.clone()), lock(&INBOX));
+    if !inbox.grants.contains(&grant) {
+        inbox.grants.push(grant);
+    }
+    let mut on_device = inbox.imports.values_mut().filter(|(owner, _)| owner == device);
+    on_device.try_for_each(|(_, import)| import.grant_peer_access(peer))
+}
+
+impl Drop for Received {
+    fn drop(&mut self) {
+        let import = lock(&INBOX).imports.remove(&self.address);
+        drop(import);
+    }
 }

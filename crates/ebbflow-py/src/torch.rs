@@ -5,8 +5,8 @@
 
 use crate::pinned;
 use crate::runtime::{self, Counted, Gpu, Library};
-use crate::sharing::{self, Offer};
-use ebbflow::{Amount, Arena, Block, Capture, Export, HostBlock, Import, Result, Stream};
+use crate::sharing::{self, Offer, Received};
+use ebbflow::{Amount, Arena, Block, Capture, Export, HostBlock, Result, Stream};
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -54,6 +54,7 @@ pub struct Figures {
     peak_held: u64,
     /// The limit, or else the device's memory.
     capacity: u64,
+    total: u64,
 }
 
 thread_local! {
@@ -133,8 +134,9 @@ extern "C" fn figures(device: u32, figures: &mut Figures) -> c_int {
     guarded(|| {
         let Some(Gpu { pool, .. }) = Gpu::if_open(device) else { return Ok(()) };
         let stats = pool.stats();
-        let capacity = stats.limit.unwrap_or(pool.device().info().total_memory);
-        *figures = Figures { held: stats.held_bytes, peak_held: stats.peak_held_bytes, capacity };
+        let total = pool.device().info().total_memory;
+        let capacity = stats.limit.unwrap_or(total);
+        *figures = Figures { held: stats.held_bytes, peak_held: stats.peak_held_bytes, capacity, total };
         Ok(())
     })
 }
@@ -157,6 +159,11 @@ extern "C" fn trim() -> c_int {
     })
 }
 
+/// Gives back the free memory of dropped arenas, and no other. Blocks the host until the work on it is done.
+extern "C" fn trim_dropped(device: u32) -> c_int {
+    guarded(|| Gpu::get(device)?.pool.trim_dropped_arenas().map(drop))
+}
+
 extern "C" fn set_fraction(device: u32, fraction: f64) -> c_int {
     let cap = (fraction != 1.0).then_some(Amount::Percent(fraction * 100.0));
     guarded(|| runtime::set_cap(Some(Library::Torch), cap, Some(device)))
@@ -167,7 +174,11 @@ extern "C" fn fraction(device: u32, fraction: &mut f64) -> c_int {
 }
 
 extern "C" fn grant_peer(device: u32, peer: u32) -> c_int {
-    guarded(|| Gpu::get(device)?.pool.grant_peer_access(Gpu::get(peer)?.pool.device()))
+    guarded(|| {
+        let (pool, peer) = (&Gpu::get(device)?.pool, Gpu::get(peer)?.pool.device());
+        pool.grant_peer_access(peer)?;
+        sharing::grant_peer_access(pool.device(), peer)
+    })
 }
 
 extern "C" fn new_arena(device: u32, out: &mut Option<Box<Arena>>) -> c_int {
@@ -203,14 +214,14 @@ extern "C" fn import(
     device: u32,
     handle: *const u8,
     len: usize,
-    out: &mut Option<Box<Import>>,
+    out: &mut Option<Box<Received>>,
     address: &mut u64,
 ) -> c_int {
     guarded(|| {
         // SAFETY: the caller passes a string's data and length.
         let handle = unsafe { std::slice::from_raw_parts(handle, len) };
         let import = sharing::open(Gpu::get(device)?.pool.device(), handle)?;
-        *address = import.address();
+        *address = import.address;
         *out = Some(Box::new(import));
         Ok(())
     })
@@ -254,6 +265,7 @@ pub struct Table {
     available: extern "C" fn(u32, &mut u64) -> c_int,
     reset_peaks: extern "C" fn(u32) -> c_int,
     trim: extern "C" fn() -> c_int,
+    trim_dropped: extern "C" fn(u32) -> c_int,
     set_fraction: extern "C" fn(u32, f64) -> c_int,
     fraction: extern "C" fn(u32, &mut f64) -> c_int,
     grant_peer: extern "C" fn(u32, u32) -> c_int,
@@ -263,8 +275,8 @@ pub struct Table {
     begin_capture: extern "C" fn(&Arena, &mut Option<Box<Capture>>) -> c_int,
     end_capture: extern "C" fn(Option<Box<Capture>>),
     share: extern "C" fn(&mut Lease, &mut *const u8, &mut usize, &mut u64) -> c_int,
-    import: extern "C" fn(u32, *const u8, usize, &mut Option<Box<Import>>, &mut u64) -> c_int,
-    close_import: extern "C" fn(Option<Box<Import>>),
+    import: extern "C" fn(u32, *const u8, usize, &mut Option<Box<Received>>, &mut u64) -> c_int,
+    close_import: extern "C" fn(Option<Box<Received>>),
     pin: extern "C" fn(u32, u64, &mut Option<Box<HostBlock>>, &mut *mut u8) -> c_int,
     unpin: extern "C" fn(Option<Box<HostBlock>>),
     hold_pinned: extern "C" fn(&mut HostBlock, u32, usize, bool) -> c_int,
@@ -283,6 +295,7 @@ pub static TABLE: Table = Table {
     available,
     reset_peaks,
     trim,
+    trim_dropped,
     set_fraction,
     fraction,
     grant_peer,

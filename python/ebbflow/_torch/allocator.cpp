@@ -2,26 +2,22 @@
 //
 // It derives from the pluggable allocator so that methods added by later releases of PyTorch raise an error that
 // names them, where they would otherwise break the build.
-#include <c10/core/impl/GPUTrace.h>
-#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAAllocatorConfig.h>
+#include <c10/util/env.h>
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
-#include <bitset>
-
-#include "history.h"
-#include "ledger.h"
+#include "blocks.h"
 #include "pinned.h"
-#include "private_pools.h"
 #include "segments.h"
+#include "sharing.h"
 
 namespace ebbflow {
 namespace {
 
-namespace caching = c10::cuda::CUDACachingAllocator;
-using c10::DeviceIndex;
-using c10::MempoolId_t;
-
 void delete_block(void* address);
+
+// PyTorch's own allocator, which opens what a process that is not on ebbflow sends.
+caching::CUDAAllocator* displaced = nullptr;
 
 struct Checkpoint : caching::AllocatorState {
   MempoolId_t pool;
@@ -32,12 +28,15 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
  public:
   Allocator() : CUDAPluggableAllocator(nullptr, nullptr) {}
 
+  Blocks& blocks() { return blocks_; }
+
   std::string name() override { return "ebbflow"; }
   bool initialized() override { return devices_ > 0; }
   c10::DeleterFnPtr raw_deleter() const override { return delete_block; }
 
   void init(int device_count) override {
     devices_ = device_count;
+    blocks_.never_caches = c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") == true;
     watch_forks();
   }
 
@@ -46,67 +45,60 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   c10::DataPtr allocate(std::size_t bytes) override {
     DeviceIndex device = c10::cuda::current_device();
     auto stream = c10::cuda::getCurrentCUDAStream(device);
-    return own(take(device, bytes, stream, is_lasting(stream)), device);
+    return own(blocks_.take(device, bytes, stream, is_lasting(stream)), device);
   }
+
+#if EBBFLOW_TORCH >= 213
+  c10::DataPtr allocateWithAddress(std::size_t bytes, void* address) override {
+    auto stream = c10::cuda::getCurrentCUDAStream();
+    Block block = blocks_.request(stream.device_index(), bytes, stream);
+    block.address = address;
+    blocks_.restore(block, blocks_.pools.route(block.device, stream));
+    return own(address, block.device);
+  }
+#endif
 
   void* raw_alloc(std::size_t bytes) override { return allocate(bytes).release_context(); }
 
   void* raw_alloc_with_stream(std::size_t bytes, cudaStream_t stream) override {
     auto current = c10::cuda::getCurrentCUDAStream();
-    return take(current.device_index(), bytes, stream, stream == current && is_lasting(current));
+    return blocks_.take(current.device_index(), bytes, stream, stream == current && is_lasting(current));
   }
 
   void raw_delete(void* address) override {
-    TORCH_CHECK(give_back(address), "invalid device pointer: ", address);
-  }
-
-  bool give_back(void* address) {
-    if (!address || forked) return true;
-    std::optional<Block> block = ledger_.remove(address);
-    if (!block) return false;
-    history_.freed(*block);
-    table->free(block->lease);
-    report(*block, -static_cast<std::int64_t>(block->rounded()));
-    return true;
+    TORCH_CHECK(blocks_.give_back(address), "invalid device pointer: ", address);
   }
 
   // Memory from elsewhere, such as DLPack, is its owner's to protect.
   void recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) override {
-    ledger_.with(data.get(), [&](Block& block) {
+    blocks_.ledger.with(data.get(), [&](Block& block) {
+      if (block.segments) return block.segments->mark(block, stream);
       if (block.device == stream.device_index() && block.stream == stream.stream() && is_lasting(stream)) return;
       check(table->mark(block.lease, stream.device_index(), stream, is_lasting(stream)));
     });
   }
 
   void* getBaseAllocation(void* address, std::size_t* size) override {
-    bool known = ledger_.with(address, [&](Block& block) {
-      if (size) *size = block.rounded();
-    });
-    TORCH_CHECK(known, "invalid device pointer: ", address);
-    return address;
+    Block block = blocks_.at(address);
+    if (block.segments) block = block.segments->segment_of(block);
+    if (size) *size = block.rounded();
+    return block.address;
   }
 
   // Limits and statistics
 
-  void emptyCache(MempoolId_t) override {
-    private_pools_.forget_failed_captures();
-    collect_shared_tensors();
-    check(table->trim());
+  void emptyCache(MempoolId_t only) override {
+    only == MempoolId_t{0, 0} ? blocks_.empty_cache() : blocks_.empty_pool(only);
   }
 
-  void enable(bool caching) override {
-    TORCH_CHECK(caching, "ebbflow does not support caching_allocator_enable(False); start with EBBFLOW_CONF=mode=off");
-  }
+  void enable(bool caching) override { blocks_.caches = caching; }
+  bool isEnabled() const override { return blocks_.caches; }
 
   void setMemoryFraction(double fraction, DeviceIndex device) override {
-    check(table->set_fraction(checked(device), fraction));
+    blocks_.fractions.set(checked(device), fraction);
   }
 
-  double getMemoryFraction(DeviceIndex device) override {
-    double fraction = 1;
-    check(table->fraction(checked(device), &fraction));
-    return fraction;
-  }
+  double getMemoryFraction(DeviceIndex device) override { return blocks_.fractions.get(checked(device)); }
 
   void cacheInfo(DeviceIndex device, std::size_t* largest_block) override {
     std::uint64_t available = 0;
@@ -114,44 +106,53 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
     *largest_block = std::max<std::size_t>(*largest_block, available);
   }
 
+#if EBBFLOW_TORCH >= 210
   std::vector<caching::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex) override { return {}; }
-  DeviceStats getDeviceStats(DeviceIndex device) override { return ledger_.stats(device, figures_of(checked(device))); }
+#endif
+
+  DeviceStats getDeviceStats(DeviceIndex device) override {
+    return blocks_.ledger.stats(device, figures_of(checked(device)));
+  }
 
   void resetAccumulatedStats(DeviceIndex device) override {
     getDeviceStats(device);
-    ledger_.reset_totals(device);
+    blocks_.ledger.reset_totals(device);
   }
 
   void resetPeakStats(DeviceIndex device) override {
     check(table->reset_peaks(checked(device)));
-    ledger_.reset_peaks(device);
+    blocks_.ledger.reset_peaks(device);
   }
 
   // Graphs and private pools
 
   void beginAllocateToPool(DeviceIndex device, MempoolId_t id, PrivatePools::Filter filter) override {
-    private_pools_.begin(checked(device), id, std::move(filter));
+    blocks_.pools.begin(checked(device), id, std::move(filter));
   }
 
-  void endAllocateToPool(DeviceIndex device, MempoolId_t id) override { private_pools_.end(device, id); }
+  void endAllocateToPool(DeviceIndex device, MempoolId_t id) override { blocks_.pools.end(device, id); }
 
-  void releasePool(DeviceIndex device, MempoolId_t id) override {
-    if (!forked) private_pools_.release(device, id);
+  void releasePool(DeviceIndex device, MempoolId_t id) override { blocks_.release_pool(device, id); }
+  int getPoolUseCount(DeviceIndex device, MempoolId_t id) override { return blocks_.pools.uses(device, id); }
+
+#if EBBFLOW_TORCH >= 211
+  void setUseOnOOM(DeviceIndex device, MempoolId_t id, bool use) override { blocks_.pools.set_spare(device, id, use); }
+
+  void createOrIncrefPool(DeviceIndex device, MempoolId_t id, std::shared_ptr<CUDAAllocator> source) override {
+    blocks_.pools.retain(checked(device), id, std::move(source));
   }
+#else
+  void setUseOnOOM(DeviceIndex device, MempoolId_t id) override { blocks_.pools.set_spare(device, id, true); }
 
-  int getPoolUseCount(DeviceIndex device, MempoolId_t id) override { return private_pools_.uses(device, id); }
-  void setUseOnOOM(DeviceIndex device, MempoolId_t id, bool use) override { private_pools_.set_spare(device, id, use); }
-
-  void createOrIncrefPool(DeviceIndex device, MempoolId_t id, std::shared_ptr<CUDAAllocator> custom) override {
-    TORCH_CHECK(!custom, "ebbflow does not support a MemPool with a custom allocator");
-    private_pools_.retain(checked(device), id);
+  // The caller keeps `source` alive.
+  void createOrIncrefPool(DeviceIndex device, MempoolId_t id, CUDAAllocator* source) override {
+    blocks_.pools.retain(checked(device), id, {std::shared_ptr<void>(), source});
   }
+#endif
 
-  void setNoSplit(DeviceIndex device, MempoolId_t id) override {
-    // The MemPool is never constructed, so nothing else would release its pool.
-    private_pools_.release(device, id);
-    TORCH_CHECK(false, "ebbflow does not support MemPool(no_split=True)");
-  }
+#if EBBFLOW_TORCH >= 210
+  void setNoSplit(DeviceIndex device, MempoolId_t id) override { blocks_.pools.stop_splitting(device, id); }
+#endif
 
   bool checkPoolLiveAllocations(DeviceIndex device, MempoolId_t id, const std::unordered_set<void*>& live) override {
     std::vector<Block> blocks = blocks_in(device, id);
@@ -161,7 +162,7 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
 
   std::shared_ptr<caching::AllocatorState> getCheckpointState(DeviceIndex device, MempoolId_t id) override {
     auto checkpoint = std::make_shared<Checkpoint>();
-    checkpoint->pool = private_pools_.named(device, id).id;
+    checkpoint->pool = blocks_.pools.named(device, id).id;
     checkpoint->blocks = blocks_in(device, id);
     return checkpoint;
   }
@@ -171,14 +172,14 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
                                                   std::shared_ptr<caching::AllocatorState> state) override {
     auto checkpoint = std::dynamic_pointer_cast<Checkpoint>(state);
     TORCH_CHECK(checkpoint, "ebbflow: the checkpoint is another allocator's");
-    Destination pool = private_pools_.named(device, checkpoint->pool);
+    Destination pool = blocks_.pools.named(device, checkpoint->pool);
     caching::CheckpointDelta delta;
     for (const Block& block : blocks_in(device, pool.id)) {
-      give_back(block.address);
+      blocks_.give_back(block.address);
       delta.ptrs_freed.push_back(block.address);
     }
     for (Block block : checkpoint->blocks) {
-      check(place(block, false, pool));
+      blocks_.restore(block, pool);
       delta.dataptrs_allocd.push_back(own(block.address, device));
     }
     return delta;
@@ -186,75 +187,97 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
 
   // Snapshots
 
+#if EBBFLOW_TORCH >= 211
   void recordHistory(bool enabled, CreateContextFn gatherer, std::size_t most_entries, RecordContext when, bool clear,
                      const std::vector<std::string>& skipped) override {
-    history_.configure(enabled, gatherer, most_entries, when, clear, skipped);
+    unsigned skipped_actions = 0;
+    for (const auto& name : skipped) skipped_actions |= 1u << records::parseTraceEntryAction(name);
+    blocks_.history.configure(enabled, gatherer, most_entries, when, clear, skipped_actions);
   }
 
-  bool isHistoryEnabled() override { return history_.enabled(); }
-  void pushCompileContext(std::string& context) override { History::compile_contexts.push_back(context); }
+  caching::SnapshotInfo snapshot(MempoolId_t only, bool with_traces) override { return describe(only, with_traces); }
+#else
+  void recordHistory(bool enabled, CreateContextFn gatherer, std::size_t most, RecordContext when,
+                     bool clear) override {
+    blocks_.history.configure(enabled, gatherer, most, when, clear, 0);
+  }
+
+  caching::SnapshotInfo snapshot(MempoolId_t only) override { return describe(only, true); }
+#endif
+
+#if EBBFLOW_TORCH >= 210
   void setUserMetadata(const std::string& metadata) override { History::user_metadata = metadata; }
   std::string getUserMetadata() override { return History::user_metadata; }
+#endif
 
-  // An override in the releases that have it.
-  bool supportsUserMetadata() { return true; }
+#if EBBFLOW_TORCH >= 212
+  Context getContextForPointer(const void* inside) override {
+    auto found = blocks_.ledger.select([&](const Block& block) {
+      return block.address <= inside && inside < static_cast<char*>(block.address) + block.rounded();
+    });
+    return found.empty() ? nullptr : found.front().context;
+  }
+
+  // The setting that rejects requests early has no effect here, so there is nothing to observe.
+  void attachOomRejectionObserver(caching::OomRejectionObserver) override {}
+#endif
+
+#if EBBFLOW_TORCH >= 214
+  bool supportsUserMetadata() override { return true; }
+
+  void annotateMemory(const void* address, const std::string& metadata) override {
+    Block block = blocks_.at(const_cast<void*>(address));
+    Context context = blocks_.history.stack(RecordContext::ALLOC);
+    std::string usual = std::exchange(History::user_metadata, metadata);
+    blocks_.history.add(TraceEntry::ANNOTATE, block, block.bytes, context);
+    History::user_metadata = std::move(usual);
+  }
+#endif
+
+  bool isHistoryEnabled() override { return blocks_.history.enabled(); }
+  void pushCompileContext(std::string& context) override { History::compile_contexts.push_back(context); }
 
   void popCompileContext() override {
     if (!History::compile_contexts.empty()) History::compile_contexts.pop_back();
   }
 
   void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& metadata) override {
-    if (history_.enabled()) history_.annotate(c10::cuda::current_device(), metadata);
-  }
-
-  caching::SnapshotInfo snapshot(MempoolId_t only, bool with_traces) override {
-    caching::SnapshotInfo snapshot{};
-    for (DeviceIndex device = 0; device < devices_; ++device) add_segments(device, snapshot.segments);
-    auto elsewhere = [&](const SegmentInfo& s) { return only != MempoolId_t{0, 0} && s.owner_private_pool_id != only; };
-    auto& segments = snapshot.segments;
-    segments.erase(std::remove_if(segments.begin(), segments.end(), elsewhere), segments.end());
-    std::sort(segments.begin(), segments.end(), [](const auto& a, const auto& b) { return a.address < b.address; });
-    if (with_traces) {
-      snapshot.device_traces.resize(devices_);
-      history_.copy_into(snapshot);
-    }
-    snapshot.config_metadata.max_split_size = SIZE_MAX;
-    return snapshot;
+    if (blocks_.history.enabled()) blocks_.history.annotate(c10::cuda::current_device(), metadata);
   }
 
   void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override {
-    std::lock_guard lock(observers_mutex_);
-    observers_.push_back(std::move(observer));
+    blocks_.observe_failures(std::move(observer));
   }
 
-  void attachAllocatorTraceTracker(caching::AllocatorTraceTracker) override {
-    TORCH_CHECK(false, "ebbflow does not support attachAllocatorTraceTracker, which NCCL's buffer registration needs");
+  void attachAllocatorTraceTracker(records::AllocatorTraceTracker tracker) override {
+    // Installing switches this off, but a program can set it afterwards.
+    constexpr const char* kHook = "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK";
+    TORCH_CHECK(c10::utils::check_env(kHook) != true, "ebbflow's pages cannot be registered with NCCL: unset ", kHook);
+    blocks_.history.attach(std::move(tracker));
   }
 
   // Other processes and devices
 
   caching::ShareableHandle shareIpcHandle(void* address) override {
-    caching::ShareableHandle shared{};
-    bool known = ledger_.with(address, [&](Block& block) {
-      const char* handle = nullptr;
-      std::size_t length = 0;
-      std::uint64_t offset = 0;
-      TORCH_CHECK(table->share(block.lease, &handle, &length, &offset) == kOk,
-                  "ebbflow cannot share this tensor with another process: ", table->last_error());
-      shared = {static_cast<std::ptrdiff_t>(offset), std::string(handle, length)};
+    std::optional<caching::ShareableHandle> shared;
+    std::string cause = "CUDA has no handle for its memory";
+    blocks_.ledger.with(address, [&](Block& block) {
+      if (block.lease && !(shared = share_pages(block.lease))) cause = table->last_error();
     });
-    TORCH_CHECK(known, "invalid device pointer: ", address);
-    return shared;
+    if (!shared) shared = share_allocation(address);
+    TORCH_CHECK(shared, "ebbflow cannot share this tensor with another process: ", cause);
+    return *shared;
   }
 
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
-    Import* import = nullptr;
-    void* address = nullptr;
-    check(table->import(c10::cuda::current_device(), handle.data(), handle.size(), &import, &address));
-    return {std::shared_ptr<Import>(import, table->close_import), address};
+    std::shared_ptr<void> memory = receive(c10::cuda::current_device(), handle);
+    return memory ? memory : started_displaced().getIpcDevPtr(std::move(handle));
   }
 
-  void enablePeerAccess(DeviceIndex device, DeviceIndex owner) override { check(table->grant_peer(owner, device)); }
+  void enablePeerAccess(DeviceIndex device, DeviceIndex owner) override {
+    check(table->grant_peer(owner, device));
+    if (displaced->name() == "native") started_displaced().enablePeerAccess(device, owner);
+  }
 
   // A plain copy between devices fails on mapped pages unless peer access is on.
   cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, std::size_t bytes,
@@ -274,113 +297,36 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   }
 
   std::vector<Block> blocks_in(DeviceIndex device, MempoolId_t id) {
-    return ledger_.select([&](const Block& block) { return block.device == device && block.pool == id; });
+    return blocks_.ledger.select([&](const Block& block) { return block.device == device && block.pool == id; });
   }
 
-  void* take(DeviceIndex device, std::size_t bytes, cudaStream_t stream, bool lasting) {
-    if (bytes == 0) return nullptr;
-    TORCH_CHECK(!forked, "ebbflow: CUDA cannot be used in a process that was forked after it started");
-    make_context_current(device, stream);
-    Block block{nullptr, nullptr, bytes, device, stream, {0, 0}, history_.stack(RecordContext::STATE)};
-    Destination destination = private_pools_.route(device, stream);
-    Status status = place(block, lasting, destination);
-    if (status == kOutOfMemory && collect_shared_tensors()) status = place(block, lasting, destination);
-    if (status == kOutOfMemory) {
-      std::string explanation = table->last_error();
-      for (const Destination& spare : private_pools_.all(device, true)) {
-        if (!destination.arena && place(block, lasting, spare) == kOk) return block.address;
-      }
-      fail(block, explanation);
-    }
-    check(status);
-    return block.address;
+  CUDAAllocator& started_displaced() {
+    std::call_once(displaced_started_, [&] { displaced->init(devices_); });
+    return *displaced;
   }
 
-  // Allocates `block`, at its address if it has one, and enters it in the books.
-  Status place(Block& block, bool lasting, const Destination& destination) {
-    Request request{static_cast<std::uint32_t>(block.device), lasting, block.stream, block.bytes, destination.arena.get(),
-                    block.address};
-    block.lease = nullptr;
-    Status status = table->alloc(&request, &block.lease, &block.address);
-    if (status != kOk) return status;
-    block.pool = destination.id;
-    ledger_.add(block);
-    history_.allocated(block);
-    report(block, block.rounded());
-    return kOk;
-  }
-
-  // Code that goes on to use the driver directly expects an allocation to have left the context current.
-  static void make_context_current(DeviceIndex device, cudaStream_t stream) {
-    thread_local std::bitset<128> done;
-    if (done[device]) return;
-    (void)is_capturing(stream);
-    done[device] = true;
-  }
-
-  // Frees the tensors sent to other processes that those have let go of. Returns whether there were any.
-  static bool collect_shared_tensors() {
-    bool freed = false;
-    for (const auto& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
-      freed |= c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute();
+  caching::SnapshotInfo describe(MempoolId_t only, bool with_traces) {
+    caching::SnapshotInfo snapshot{};
+    auto& segments = snapshot.segments;
+    for (DeviceIndex device = 0; device < devices_; ++device) {
+      auto blocks = blocks_.ledger.select([&](const Block& block) { return block.device == device && !block.segments; });
+      add_segments(device, blocks_.pools.all(device, false), blocks, segments);
     }
-    return freed;
-  }
-
-  // Tells PyTorch's profiler and sanitizer of an allocation, or with a negative `change` of a free.
-  void report(const Block& block, std::int64_t change) {
-    if (c10::memoryProfilingEnabled()) {
-      c10::reportMemoryUsageToProfiler(block.address, change, ledger_.allocated_bytes(block.device),
-                                       figures_of(block.device).held, c10::Device(c10::kCUDA, block.device));
+    for (const auto& pool : blocks_.pools.dropped()) pool->describe(segments);
+    auto elsewhere = [&](const SegmentInfo& segment) { return segment.owner_private_pool_id != only; };
+    if (only != MempoolId_t{0, 0}) std::erase_if(segments, elsewhere);
+    std::sort(segments.begin(), segments.end(), [](const auto& a, const auto& b) { return a.address < b.address; });
+    if (with_traces) {
+      snapshot.device_traces.resize(devices_);
+      blocks_.history.copy_into(snapshot);
     }
-    if (const auto* tracer = c10::impl::GPUTrace::get_trace()) {
-      auto address = reinterpret_cast<std::uintptr_t>(block.address);
-      change > 0 ? (*tracer)->trace_gpu_memory_allocation(c10::kCUDA, address)
-                 : (*tracer)->trace_gpu_memory_deallocation(c10::kCUDA, address);
-    }
-  }
-
-  [[noreturn]] void fail(Block block, const std::string& explanation) {
-    Figures figures = figures_of(block.device);
-    std::uint64_t available = 0;
-    table->available(block.device, &available);
-    ledger_.count_out_of_memory(block.device);
-    // An out-of-memory entry keeps the free bytes where others keep an address.
-    block.address = reinterpret_cast<void*>(available);
-    history_.add(TraceEntry::OOM, block, block.bytes, block.context);
-    c10::reportOutOfMemoryToProfiler(block.bytes, ledger_.allocated_bytes(block.device), figures.held,
-                                     c10::Device(c10::kCUDA, block.device));
-    std::unique_lock lock(observers_mutex_);
-    auto observers = observers_;
-    lock.unlock();
-    for (const auto& observer : observers) observer(block.device, block.bytes, figures.capacity, available);
-    C10_THROW_ERROR(OutOfMemoryError, "CUDA out of memory. ebbflow: " + explanation);
-  }
-
-  void add_segments(DeviceIndex device, std::vector<SegmentInfo>& segments) {
-    std::map<MempoolId_t, std::int64_t> cached;
-    cached[{0, 0}] = figures_of(device).held;
-    for (const Destination& pool : private_pools_.all(device, false)) {
-      cached[{0, 0}] -= cached[pool.id] = table->arena_held(pool.arena.get());
-    }
-    for (const Block& block : ledger_.select([&](const Block& block) { return block.device == device; })) {
-      segments.push_back(live_segment(block));
-      cached[cached.count(block.pool) ? block.pool : MempoolId_t{0, 0}] -= block.rounded();
-    }
-    std::size_t address = 512;
-    for (const auto& [pool, bytes] : cached) {
-      if (bytes <= 0) continue;
-      segments.push_back(cached_segment(device, pool, address, bytes));
-      address += bytes;
-    }
+    snapshot.config_metadata.max_split_size = SIZE_MAX;
+    return snapshot;
   }
 
   std::atomic<int> devices_{0};
-  Ledger ledger_;
-  History history_;
-  PrivatePools private_pools_;
-  std::mutex observers_mutex_;
-  std::vector<caching::OutOfMemoryObserver> observers_;
+  std::once_flag displaced_started_;
+  Blocks blocks_;
 };
 
 // Never destroyed, since tensors are freed until the very end.
@@ -388,7 +334,7 @@ Allocator* const instance = new Allocator;
 
 // A deleter must not throw.
 void delete_block(void* address) {
-  if (!instance->give_back(address)) TORCH_WARN("ebbflow: ignoring the free of an unknown address ", address);
+  if (!instance->blocks().give_back(address)) TORCH_WARN("ebbflow: ignoring the free of an unknown address ", address);
 }
 
 }  // namespace
@@ -404,12 +350,16 @@ C10_EXPORT int ebbflow_install(const ebbflow::Table* table) {
   if (current != instance && current->initialized()) return 1;
   // PyTorch reads its settings on first use, and then insists that a `backend` there names the allocator in place.
   try {
+#if EBBFLOW_TORCH >= 210
     c10::CachingAllocator::AcceleratorAllocatorConfig::instance();
+#endif
     caching::CUDAAllocatorConfig::instance();
   } catch (const std::exception&) {
     // PyTorch meets the bad setting again at first use, and reports it as it always does.
   }
+
   ebbflow::table = table;
+  if (!displaced) displaced = current;
   caching::allocator.store(instance);
   c10::SetAllocator(c10::kCUDA, instance, 0);
   at::setHostAllocator(at::kCUDA, &PinnedAllocator::get());

@@ -22,10 +22,11 @@ from .._native import Error
 
 SOURCES = Path(__file__).parent
 PREBUILT = SOURCES / "prebuilt"
+OLDEST = (2, 8)
 # Each header that the build needs, and how to get it.
 HEADERS = {
     "cuda_runtime_api.h": "pip install nvidia-cuda-runtime{suffix}",
-    "crt/host_config.h": "pip install {crt}",
+    "crt/host_config.h": "pip install 'ebbflow[torch]'",
 }
 
 
@@ -42,6 +43,16 @@ class Torch:
         facts = runpy.run_path(str(folder / "version.py"))
         return cls(folder, facts["__version__"], facts["cuda"] or "")
 
+    def release(self) -> tuple[int, int]:
+        """The major and minor version."""
+        numbers = re.match(r"(\d+)\.(\d+)", self.version)
+        if numbers is None or (release := (int(numbers[1]), int(numbers[2]))) < OLDEST:
+            raise Error(f"ebbflow needs PyTorch {OLDEST[0]}.{OLDEST[1]} or later, and this is {self.version}.")
+        return release
+
+    def cuda_major(self) -> str:
+        return self.cuda.split(".")[0]
+
     def library_name(self) -> str:
         """Differs whenever the build would."""
         digest = hashlib.sha256()
@@ -52,19 +63,19 @@ class Torch:
 
     def cuda_includes(self) -> list[Path]:
         """The folders with CUDA's headers: from wheels if they are there, else from a toolkit."""
-        major = self.cuda.split(".")[0]
+        major = self.cuda_major()
         wheels = [Path(site) / "nvidia" for site in (str(self.folder.parent), *sys.path)]
         roots = [wheel / name for wheel in wheels for name in (f"cu{major}", "cuda_runtime", "cuda_nvcc")]
         roots += [Path(os.environ[name]) for name in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(name)]
-        folders = [root / "include" for root in [*roots, Path("/usr/local/cuda"), Path("/usr")]]
+        roots += [Path("/usr/local/cuda"), Path("/usr")]
         found: list[Path] = []
         for header, fix in HEADERS.items():
+            # The `torch` extra brings CUDA 13's crt/, whose few macros serve the other releases too.
+            extra = [wheel / "cu13" for wheel in wheels] if header.startswith("crt/") else []
+            folders = (root / "include" for root in [*roots, *extra])
             folder = next((folder for folder in folders if (folder / header).is_file()), None)
             if folder is None:
-                old = major == "12"
-                fix = fix.format(
-                    suffix="-cu12" if old else "", crt="nvidia-cuda-nvcc-cu12" if old else "'ebbflow[torch]'"
-                )
+                fix = fix.format(suffix="-cu12" if major == "12" else "")
                 raise Error(f"ebbflow needs CUDA's header {header} to build its allocator for PyTorch: {fix}")
             found.append(folder)
         return [folder for folder in found if folder != Path("/usr/include")]
@@ -82,19 +93,25 @@ def _compiler() -> list[str]:
 
 
 def _compile(torch: Torch, target: Path, strict: bool) -> None:
+    major, minor = torch.release()
     command = [*_compiler(), "-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden", "-s"]
-    command += ["-Wall", "-Wextra", "-Werror"] if strict else []
-    command += [f"-isystem{folder}" for folder in (torch.folder / "include", *torch.cuda_includes())]
+    includes = torch.cuda_includes()
+    command += [f"-DEBBFLOW_TORCH={major * 100 + minor}"]
+    command += [f"-isystem{folder}" for folder in (torch.folder / "include", *includes)]
+    # PyTorch's libraries are loaded before this one, so it needs no path to them.
+    libraries = [f"-L{torch.folder / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cpu", "-ltorch_cuda", "-ldl"]
+    if strict:
+        # A symbol that PyTorch does not export would otherwise be missed until the library is loaded.
+        command += ["-Wall", "-Wextra", "-Werror", "-Wl,-z,defs"]
+        libraries += [f"-L{folder.parent / name}" for folder in includes for name in ("lib", "lib64")]
+        libraries += [f"-l:libcudart.so.{torch.cuda_major()}"]
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        # PyTorch's libraries are loaded before this one, so it needs no path to them.
-        command += [str(SOURCES / "allocator.cpp"), "-o", f"{scratch}/out.so", f"-L{torch.folder / 'lib'}"]
-        result = subprocess.run(
-            [*command, "-lc10", "-lc10_cuda", "-ltorch_cpu", "-ltorch_cuda"], capture_output=True, text=True
-        )
+        command += [str(SOURCES / "allocator.cpp"), "-o", f"{scratch}/out.so", *libraries]
+        result = subprocess.run(command, capture_output=True, text=True)
         if result.returncode != 0:
             raise Error(
-                f"ebbflow's allocator did not compile against PyTorch {torch.version}. It needs PyTorch 2.11 or "
-                f"later and a C++20 compiler (GCC 10 or later).\n{result.stderr[-4000:]}"
+                f"ebbflow's allocator did not compile against PyTorch {torch.version}. It needs a C++20 "
+                f"compiler (GCC 10 or later).\n{result.stderr[-4000:]}"
             )
         os.replace(f"{scratch}/out.so", target)
 
@@ -108,6 +125,7 @@ def cache_folder() -> Path:
 
 def library_for(torch: Torch) -> Path:
     """The prebuilt or cached library, built now if need be. Blocks while this or another process compiles."""
+    torch.release()
     name = torch.library_name()
     target = cache_folder() / name
     for ready in (PREBUILT / name, target):

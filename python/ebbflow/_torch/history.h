@@ -1,4 +1,4 @@
-// What `torch.cuda.memory._record_memory_history` asks for.
+// What `torch.cuda.memory._record_memory_history` asks for, and the trackers that NCCL registers segments with.
 #pragma once
 
 #include <algorithm>
@@ -10,21 +10,15 @@
 
 namespace ebbflow {
 
-using c10::CachingDeviceAllocator::AnnotationEntry;
-using c10::CachingDeviceAllocator::CreateContextFn;
-using c10::CachingDeviceAllocator::RecordContext;
-using c10::CachingDeviceAllocator::TraceEntry;
-
 class History {
  public:
   inline static thread_local std::vector<std::string> compile_contexts;
   inline static thread_local std::string user_metadata;
 
+  // `skipped_actions` has a bit for each kind of entry to leave out.
   void configure(bool enabled, CreateContextFn gatherer, std::size_t most_entries, RecordContext when, bool clear,
-                 const std::vector<std::string>& skipped) {
+                 unsigned skipped_actions) {
     TORCH_CHECK(when == RecordContext::NEVER || gatherer, "recording stacks needs a way to gather them");
-    unsigned skipped_actions = 0;
-    for (const auto& name : skipped) skipped_actions |= 1u << c10::CachingDeviceAllocator::parseTraceEntryAction(name);
     std::lock_guard lock(mutex_);
     gatherer_ = enabled ? gatherer : nullptr;
     when_ = enabled ? when : RecordContext::NEVER;
@@ -45,10 +39,10 @@ class History {
     return gatherer && when_.load() >= level ? gatherer() : nullptr;
   }
 
-  // Each block is shown as a segment of its own, since the pool's pages do not map onto PyTorch's segments.
+  // Each block of the pool's is shown as a segment of its own, since pages do not map onto PyTorch's segments.
   void allocated(const Block& block) {
     if (!enabled()) return;
-    add(TraceEntry::SEGMENT_ALLOC, block, block.rounded(), block.context);
+    if (!block.segments) add(TraceEntry::SEGMENT_ALLOC, block, block.rounded(), block.context);
     add(TraceEntry::ALLOC, block, block.bytes, block.context);
   }
 
@@ -58,19 +52,30 @@ class History {
     if (!context) context = block.context;
     add(TraceEntry::FREE_REQUESTED, block, block.bytes, context);
     add(TraceEntry::FREE_COMPLETED, block, block.bytes, context);
-    add(TraceEntry::SEGMENT_FREE, block, block.rounded(), context);
+    if (!block.segments) add(TraceEntry::SEGMENT_FREE, block, block.rounded(), context);
   }
 
   void add(TraceEntry::Action action, const Block& block, std::size_t size, const Context& context) {
     if (!enabled()) return;
-    TraceEntry entry(action, block.device, reinterpret_cast<std::size_t>(block.address), size, block.stream, block.pool,
-                     0, when_.load() >= RecordContext::ALLOC ? context : nullptr,
-                     compile_contexts.empty() ? "N/A" : compile_contexts.back(), user_metadata);
-    entry.time_.t_ = microseconds();
+    TraceEntry entry = entry_for(action, block, size, context);
     std::lock_guard lock(mutex_);
     if (skipped_actions_ >> action & 1) return;
     if (traces_.size() <= static_cast<std::size_t>(block.device)) traces_.resize(block.device + 1);
     push(traces_[block.device], std::move(entry));
+  }
+
+  void attach(records::AllocatorTraceTracker tracker) {
+    std::lock_guard lock(mutex_);
+    trackers_.push_back(std::move(tracker));
+  }
+
+  // Trackers hear only of real segments. They would register the others, whose pages come and go.
+  void announce(TraceEntry::Action action, const Block& segment) {
+    add(action, segment, segment.bytes, segment.context);
+    std::unique_lock lock(mutex_);
+    auto trackers = trackers_;
+    lock.unlock();
+    for (const auto& tracker : trackers) tracker(entry_for(action, segment, segment.bytes, segment.context));
   }
 
   void annotate(c10::DeviceIndex device, const std::vector<std::pair<std::string, std::string>>& metadata) {
@@ -93,6 +98,17 @@ class History {
  private:
   static c10::time_t microseconds() { return c10::getTimeSinceEpoch() / 1000; }
 
+  TraceEntry entry_for(TraceEntry::Action action, const Block& block, std::size_t size, const Context& context) const {
+    TraceEntry entry(action, block.device, reinterpret_cast<std::size_t>(block.address), size, block.stream, block.pool,
+                     0, when_.load() >= RecordContext::ALLOC ? context : nullptr,
+                     compile_contexts.empty() ? "N/A" : compile_contexts.back());
+    entry.time_.t_ = microseconds();
+#if EBBFLOW_TORCH >= 210
+    entry.user_metadata_ = user_metadata;
+#endif
+    return entry;
+  }
+
   template <typename Entry>
   void push(std::deque<Entry>& entries, Entry entry) {
     entries.push_back(std::move(entry));
@@ -107,6 +123,7 @@ class History {
   unsigned skipped_actions_ = 0;
   std::vector<std::deque<TraceEntry>> traces_;
   std::deque<AnnotationEntry> annotations_;
+  std::vector<records::AllocatorTraceTracker> trackers_;
 };
 
 }  // namespace ebbflow

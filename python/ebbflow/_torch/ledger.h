@@ -1,20 +1,25 @@
 // PyTorch's live blocks, and the statistics that it expects of them.
 #pragma once
 
-#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/util/flat_hash_map.h>
 
 #include <array>
+#include <map>
 #include <mutex>
 #include <optional>
 #include <vector>
 
+#include "release.h"
 #include "table.h"
 
 namespace ebbflow {
 
 using Context = std::shared_ptr<c10::GatheredContext>;
-using c10::CachingDeviceAllocator::DeviceStats;
+class SegmentPool;
+
+constexpr std::size_t kLargestSmall = 1 << 20;
+// No request this large can be served, and rounding one up could overflow.
+constexpr std::size_t kImpossible = 1ull << 60;
 
 struct Block {
   void* address = nullptr;
@@ -22,11 +27,13 @@ struct Block {
   std::size_t bytes = 0;
   c10::DeviceIndex device = 0;
   cudaStream_t stream = nullptr;
-  c10::MempoolId_t pool{0, 0};
+  MempoolId_t pool{0, 0};
   Context context;
+  // Set in place of the lease for a block in a segment.
+  std::shared_ptr<SegmentPool> segments;
 
   std::size_t rounded() const { return (bytes + 511) / 512 * 512; }
-  bool is_large() const { return bytes > (1 << 20); }
+  bool is_large() const { return bytes > kLargestSmall; }
 };
 
 // Sets a figure that is only looked at now and then. Its totals count the changes between one look and the next.
@@ -72,16 +79,19 @@ class Ledger {
     return selected;
   }
 
-  // The pool does not split its memory PyTorch's way, so all that it holds counts as large.
   DeviceStats stats(c10::DeviceIndex device, const Figures& figures) {
     std::lock_guard lock(mutex_);
-    DeviceStats& stats = of(device);
-    for (auto type : {StatType::AGGREGATE, StatType::LARGE_POOL}) {
-      follow(stats.reserved_bytes[index(type)], figures.held, figures.peak_held);
-      follow(stats.segment[index(type)], figures.held > 0, figures.peak_held > 0);
-    }
-    stats.max_split_size = -1;
-    return stats;
+    see_reserved(device, figures);
+    of(device).max_split_size = -1;
+    return of(device);
+  }
+
+  // Counts a new segment from outside the pool, or with a negative `change` one that has gone.
+  void count_segment(c10::DeviceIndex device, const Figures& figures, std::int64_t change) {
+    std::lock_guard lock(mutex_);
+    see_reserved(device, figures);
+    reserved_[device].outside += change;
+    see_reserved(device, figures);
   }
 
   std::int64_t allocated_bytes(c10::DeviceIndex device) {
@@ -94,7 +104,11 @@ class Ledger {
     of(device).num_ooms += 1;
   }
 
-  void reset_peaks(c10::DeviceIndex device) { reset(device, &Stat::reset_peak); }
+  void reset_peaks(c10::DeviceIndex device) {
+    reset(device, &Stat::reset_peak);
+    std::lock_guard lock(mutex_);
+    reserved_[device].peak = reserved_[device].pool_peak = 0;
+  }
 
   void reset_totals(c10::DeviceIndex device) {
     reset(device, &Stat::reset_accumulated);
@@ -106,11 +120,31 @@ class Ledger {
   using Stat = c10::CachingAllocator::Stat;
   using StatType = c10::CachingAllocator::StatType;
 
+  struct Reserved {
+    std::uint64_t outside = 0, peak = 0;
+    // The pool's own peak at the last look.
+    std::uint64_t pool_peak = 0;
+  };
+
   static std::size_t index(StatType type) { return static_cast<std::size_t>(type); }
 
   DeviceStats& of(c10::DeviceIndex device) {
     if (stats_.size() <= static_cast<std::size_t>(device)) stats_.resize(device + 1);
     return stats_[device];
+  }
+
+  // The pool does not split its memory PyTorch's way, so all that is reserved counts as one large segment.
+  void see_reserved(c10::DeviceIndex device, const Figures& figures) {
+    Reserved& reserved = reserved_[device];
+    // An older peak of the pool's may be from before the segments were there.
+    std::uint64_t highest = figures.peak_held > reserved.pool_peak ? figures.peak_held : figures.held;
+    reserved.pool_peak = figures.peak_held;
+    reserved.peak = std::max(reserved.peak, highest + reserved.outside);
+    std::uint64_t now = figures.held + reserved.outside;
+    for (auto type : {StatType::AGGREGATE, StatType::LARGE_POOL}) {
+      follow(of(device).reserved_bytes[index(type)], now, reserved.peak);
+      follow(of(device).segment[index(type)], now > 0, reserved.peak > 0);
+    }
   }
 
   void count(const Block& block, void (Stat::*change)(std::size_t)) {
@@ -136,6 +170,7 @@ class Ledger {
   std::mutex mutex_;
   ska::flat_hash_map<void*, Block> blocks_;
   std::vector<DeviceStats> stats_;
+  std::map<c10::DeviceIndex, Reserved> reserved_;
 };
 
 }  // namespace ebbflow

@@ -33,8 +33,8 @@ class PinnedAllocator final : public at::HostAllocator {
     // A kernel in the graph may be given the address directly, with no copy that would be reported.
     if (!captures_.empty()) keep_for_graph(block, c10::cuda::getCurrentCUDAStream());
     blocks_.emplace(address, std::move(block));
-    stats_.active_requests.increase(1);
-    stats_.active_bytes.increase(bytes);
+    live_blocks().increase(1);
+    live_bytes().increase(bytes);
     see_held(held);
     return {address, address, give_back, c10::kCPU};
   }
@@ -57,7 +57,10 @@ class PinnedAllocator final : public at::HostAllocator {
     return true;
   }
 
-  void empty_cache() override { check(table->trim_pinned()); }
+  void empty_cache() override {
+    let_go_of_dead_graphs();
+    check(table->trim_pinned());
+  }
 
   at::HostStats get_stats() override {
     std::int64_t held = table->pinned_held();
@@ -69,35 +72,35 @@ class PinnedAllocator final : public at::HostAllocator {
   void reset_accumulated_stats() override { reset(&Stat::reset_accumulated); }
   void reset_peak_stats() override { reset(&Stat::reset_peak); }
 
-  void begin_allocate_to_pool(c10::MempoolId_t id, std::function<bool(c10::Stream)> filter) override {
+#if EBBFLOW_TORCH >= 211
+  void begin_allocate_to_pool(MempoolId_t id, std::function<bool(c10::Stream)> filter) override {
     std::lock_guard lock(mutex_);
     graphs_[id].uses += 1;
     captures_.emplace_back(id, std::move(filter));
   }
 
-  void end_allocate_to_pool(c10::MempoolId_t id) override {
-    std::lock_guard lock(mutex_);
+  void end_allocate_to_pool(MempoolId_t id) override {
+    std::unique_lock lock(mutex_);
     std::erase_if(captures_, [&](const auto& capture) { return capture.first == id; });
+    lock.unlock();
+    let_go_of_dead_graphs();
   }
 
-  void release_pool(c10::MempoolId_t id) override {
+  void release_pool(MempoolId_t id) override {
     if (forked) return;
-    Graphs gone;  // dropped after unlocking
-    std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
     auto found = graphs_.find(id);
     if (found == graphs_.end() || --found->second.uses > 0) return;
-    gone = std::move(found->second);
+    of_dead_graphs_.insert(of_dead_graphs_.end(), found->second.blocks.begin(), found->second.blocks.end());
     graphs_.erase(found);
-    // The last replay may still be running, on any stream. If it cannot be waited for, its blocks are kept.
-    for (auto& [block, device] : gone.blocks) {
-      if (table->hold_pinned_for_device(block->pinned, device) == kOk) continue;
-      graphs_[kUnknownGraph].blocks.emplace(block, device);
-    }
+    lock.unlock();
+    let_go_of_dead_graphs();
   }
+#endif
 
  private:
   using Stat = c10::CachingAllocator::Stat;
-  static constexpr c10::MempoolId_t kUnknownGraph{0, 0};
+  static constexpr MempoolId_t kUnknownGraph{0, 0};
 
   struct HostBlock {
     HostBlock(Pinned* pinned, std::size_t bytes) : pinned(pinned), bytes(bytes) {}
@@ -120,6 +123,18 @@ class PinnedAllocator final : public at::HostAllocator {
     std::map<std::shared_ptr<HostBlock>, c10::DeviceIndex> blocks;
   };
 
+  using BlockOnDevice = std::pair<std::shared_ptr<HostBlock>, c10::DeviceIndex>;
+
+  // The last replay may still be running, on any stream. A capture stops the fence, so those are tried again later.
+  void let_go_of_dead_graphs() {
+    std::vector<BlockOnDevice> blocks;  // dropped after unlocking
+    std::lock_guard lock(mutex_);
+    blocks.swap(of_dead_graphs_);
+    for (const auto& [block, device] : blocks) {
+      if (table->hold_pinned_for_device(block->pinned, device) != kOk) of_dead_graphs_.emplace_back(block, device);
+    }
+  }
+
   // Returns whether `stream` is capturing. If so, `block` lasts as long as the graph.
   bool keep_for_graph(const std::shared_ptr<HostBlock>& block, c10::cuda::CUDAStream stream) {
     if (!is_capturing(stream)) return false;
@@ -138,22 +153,33 @@ class PinnedAllocator final : public at::HostAllocator {
     if (found == self.blocks_.end()) return;
     block = std::move(found->second);
     self.blocks_.erase(found);
-    self.stats_.active_requests.decrease(1);
-    self.stats_.active_bytes.decrease(block->bytes);
+    self.live_blocks().decrease(1);
+    self.live_bytes().decrease(block->bytes);
   }
 
-  void see_held(std::int64_t held) { follow(stats_.allocated_bytes, held, std::max(held, stats_.allocated_bytes.peak)); }
+#if EBBFLOW_TORCH >= 210
+  Stat& live_blocks() { return stats_.active_requests; }
+  Stat& live_bytes() { return stats_.active_bytes; }
+  Stat& held_bytes() { return stats_.allocated_bytes; }
+#else
+  Stat& live_blocks() { return stats_.allocation; }
+  Stat& live_bytes() { return stats_.allocated_bytes; }
+  Stat& held_bytes() { return stats_.reserved_bytes; }
+#endif
+
+  void see_held(std::int64_t held) { follow(held_bytes(), held, std::max(held, held_bytes().peak)); }
 
   void reset(void (Stat::*change)()) {
     std::lock_guard lock(mutex_);
-    for (Stat* stat : {&stats_.active_requests, &stats_.active_bytes, &stats_.allocated_bytes}) (stat->*change)();
+    for (Stat* stat : {&live_blocks(), &live_bytes(), &held_bytes()}) (stat->*change)();
   }
 
   // Also held around each call that changes a `Pinned` while others can reach it.
   std::mutex mutex_;
   ska::flat_hash_map<void*, std::shared_ptr<HostBlock>> blocks_;
-  std::map<c10::MempoolId_t, Graphs> graphs_;
-  std::vector<std::pair<c10::MempoolId_t, std::function<bool(c10::Stream)>>> captures_;
+  std::map<MempoolId_t, Graphs> graphs_;
+  std::vector<std::pair<MempoolId_t, std::function<bool(c10::Stream)>>> captures_;
+  std::vector<BlockOnDevice> of_dead_graphs_;
   at::HostStats stats_;
 };
 

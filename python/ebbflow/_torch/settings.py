@@ -30,8 +30,6 @@ def apply_environment() -> None:
         if name in os.environ:
             apply(os.environ[name], name)
             break
-    if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") not in ("", "0"):
-        _note(["PYTORCH_NO_CUDA_MEMORY_CACHING"], "{} has no effect under ebbflow: use EBBFLOW_CONF=mode=off")
 
 
 def _set_cap(value: str, origin: str) -> None:

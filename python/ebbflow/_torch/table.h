@@ -29,7 +29,7 @@ struct Request {
 };
 
 struct Figures {
-  std::uint64_t held, peak_held, capacity;
+  std::uint64_t held, peak_held, capacity, total;
 };
 
 struct Table {
@@ -42,6 +42,7 @@ struct Table {
   Status (*available)(std::uint32_t device, std::uint64_t* bytes);
   Status (*reset_peaks)(std::uint32_t device);
   Status (*trim)();
+  Status (*trim_dropped)(std::uint32_t device);
   Status (*set_fraction)(std::uint32_t device, double);
   Status (*fraction)(std::uint32_t device, double*);
   Status (*grant_peer)(std::uint32_t device, std::uint32_t peer);
@@ -71,12 +72,16 @@ inline void watch_forks() { [[maybe_unused]] static int once = pthread_atfork(nu
 // PyTorch never destroys its own streams. It numbers them 0 or oddly, and external ones by their address.
 inline bool is_lasting(c10::cuda::CUDAStream stream) { return stream.id() == 0 || stream.id() % 2 != 0; }
 
+// Clears a failure, which PyTorch would otherwise lay at the door of its next kernel.
+inline bool succeeded(cudaError_t status) {
+  if (status != cudaSuccess) (void)cudaGetLastError();
+  return status == cudaSuccess;
+}
+
 // Counts a ruined capture too, and a stream that cannot be asked as not capturing.
 inline bool is_capturing(cudaStream_t stream) {
   auto status = cudaStreamCaptureStatusNone;
-  if (cudaStreamIsCapturing(stream, &status) == cudaSuccess) return status != cudaStreamCaptureStatusNone;
-  (void)cudaGetLastError();
-  return false;
+  return succeeded(cudaStreamIsCapturing(stream, &status)) && status != cudaStreamCaptureStatusNone;
 }
 
 inline void check(Status status) {

@@ -55,6 +55,14 @@ def test_topic(run, topic):
     run(CASES / f"{topic}.py")
 
 
+def test_pools_with_their_own_allocator(run):
+    run(CASES / "segmented.py")
+
+
+def test_sharing_chunks(run):
+    run(CASES / "sharing.py", EBBFLOW_CONF="mode=chunks")
+
+
 def test_compile(run):
     run(CASES / "compiled.py", TORCHINDUCTOR_COMPILE_THREADS="1")
 

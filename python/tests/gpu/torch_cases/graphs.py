@@ -1,7 +1,5 @@
 """Private pools: those of CUDA graphs, and MemPool."""
 
-import ctypes
-
 import ebbflow
 import torch
 from harness import GIB, MIB, at_most, equal, filled, headroom, holds, overlap, raises, run_on_ebbflow, settle, span
@@ -186,17 +184,37 @@ def a_mem_pool_lends_its_memory_only_if_asked_to():
             del pool
 
 
-def a_mem_pool_with_no_split_is_refused():
-    with raises(RuntimeError, "no_split"):
-        torch.cuda.MemPool(no_split=True)
-    holds(filled(MIB, 1), 1)
+def dropping_a_mem_pool_releases_that_pool_only():
+    held = settle()
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        filled(SIZE, 1)
+    private = torch.cuda.memory_reserved() - held
+    filled(4 * SIZE, 2)
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda._sleep(100_000_000)
+    del pool
+    at_most(SIZE, private)
+    equal(torch.cuda.memory_reserved(), reserved - private)
 
 
-def a_mem_pool_with_its_own_allocator_is_refused():
-    never_called = ctypes.cast(ctypes.CDLL(None).abort, ctypes.c_void_p).value
-    with raises(RuntimeError, "MemPool", "allocator"):
-        torch.cuda.MemPool(torch._C._cuda_customAllocator(never_called, never_called))
-    holds(filled(MIB, 1), 1)
+def a_graph_dropped_during_a_capture_lets_go_of_its_pinned_blocks():
+    def pinned():
+        torch.cuda.synchronize()
+        torch._C._host_emptyCache()
+        return torch.cuda.host_memory_stats()["allocated_bytes.current"]
+
+    target, before = filled(SIZE, 0), pinned()
+    source = torch.ones(SIZE, dtype=torch.uint8, pin_memory=True)
+    first, second = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(first):
+        target.copy_(source, non_blocking=True)
+    del source
+    at_most(SIZE, pinned())
+    with torch.cuda.graph(second, capture_error_mode="relaxed"):
+        target += 1
+        del first
+    at_most(pinned(), before + SLACK)
 
 
 if __name__ == "__main__":
@@ -208,8 +226,8 @@ if __name__ == "__main__":
         a_capture_that_is_routed_anew_stays_announced,
         a_mem_pool_keeps_its_memory_to_itself,
         a_mem_pool_lends_its_memory_only_if_asked_to,
-        a_mem_pool_with_no_split_is_refused,
-        a_mem_pool_with_its_own_allocator_is_refused,
+        dropping_a_mem_pool_releases_that_pool_only,
+        a_graph_dropped_during_a_capture_lets_go_of_its_pinned_blocks,
         running_out_of_memory_in_a_capture_is_recoverable,
         # Last, because PyTorch's random generator does not recover from it.
         a_ruined_capture_leaves_the_pool_usable,

@@ -1,6 +1,7 @@
 """Runs named checks in one process, going on after a failure. Imports no PyTorch until a check needs it."""
 
 import contextlib
+import ctypes
 import faulthandler
 import gc
 import sys
@@ -81,6 +82,13 @@ def holds(tensor, value):
 
 def span(tensor):
     return range(tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes)
+
+
+def allocation_of(tensor):
+    """The addresses of the driver's allocation that the tensor starts in."""
+    start, size, address = ctypes.c_uint64(), ctypes.c_size_t(), ctypes.c_uint64(tensor.data_ptr())
+    equal(ctypes.CDLL("libcuda.so.1").cuMemGetAddressRange_v2(ctypes.byref(start), ctypes.byref(size), address), 0)
+    return range(start.value, start.value + size.value)
 
 
 def overlap(first, second):

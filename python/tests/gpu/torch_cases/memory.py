@@ -1,8 +1,23 @@
 """Statistics, limits and running out of memory."""
 
+import re
+
 import ebbflow
 import torch
-from harness import GIB, MIB, at_most, equal, filled, headroom, holds, raises, run_on_ebbflow, settle
+from harness import (
+    GIB,
+    MIB,
+    allocation_of,
+    at_most,
+    equal,
+    filled,
+    headroom,
+    holds,
+    raises,
+    run_on_ebbflow,
+    settle,
+    span,
+)
 
 
 def check_counters(api):
@@ -74,7 +89,8 @@ def twice_the_card_is_a_recoverable_error():
         filled(2 * torch.cuda.mem_get_info()[1], 0)
     except torch.OutOfMemoryError as error:
         text = str(error)
-    assert text.startswith("CUDA out of memory."), text
+    opening = r"CUDA out of memory\. Tried to allocate \d+\.\d\d GiB\. GPU 0 has a total capacity of \S+ GiB of which"
+    assert re.match(opening, text) and "full" not in text, text
     equal(torch.cuda.memory_allocated(), live)
     equal(torch.cuda.memory_stats()["num_ooms"], failures + 1)
     holds(filled(GIB, 3), 3)
@@ -84,7 +100,7 @@ def twice_the_card_is_a_recoverable_error():
 def scattered_free_memory_serves_one_large_block():
     with headroom(GIB) as limit:
         blocks = []
-        with raises(torch.OutOfMemoryError, "CUDA out of memory."):
+        with raises(torch.OutOfMemoryError, "CUDA out of memory. Tried to allocate 64.00 MiB."):
             for index in range(20):
                 blocks.append(filled(64 * MIB, index))
         at_most(15, len(blocks))
@@ -133,11 +149,22 @@ def cudnn_benchmark_tunes_with_and_without_room():
         torch.testing.assert_close(gradient.cpu(), expected_gradient, atol=1e-3, rtol=1e-3)
 
 
-def disabling_the_cache_is_refused():
-    with raises(RuntimeError, "caching_allocator_enable"):
-        torch.cuda.memory.caching_allocator_enable(False)
-    torch.cuda.memory.caching_allocator_enable(True)
-    holds(filled(MIB, 1), 1)
+def with_caching_off_each_block_is_the_drivers():
+    cached = filled(MIB, 1)
+    held, live = settle(), torch.cuda.memory_allocated()
+    torch.cuda.memory.caching_allocator_enable(False)
+    try:
+        block, address = filled(64 * MIB, 2), torch.cuda.caching_allocator_alloc(MIB)
+        equal((torch.cuda.memory_reserved(), torch.cuda.memory_allocated()), (held, live))
+        equal(allocation_of(block), span(block))
+        with raises(torch.OutOfMemoryError, "Tried to allocate 1024.00 GiB"):
+            filled(1024 * GIB, 0)
+        del cached
+    finally:
+        torch.cuda.memory.caching_allocator_enable(True)
+    torch.cuda.caching_allocator_delete(address)
+    holds(block, 2)
+    equal(torch.cuda.memory_allocated(), live - MIB)
 
 
 if __name__ == "__main__":
@@ -151,5 +178,5 @@ if __name__ == "__main__":
         memory_fraction_is_a_cap,
         raw_blocks_are_counted,
         cudnn_benchmark_tunes_with_and_without_room,
-        disabling_the_cache_is_refused,
+        with_caching_off_each_block_is_the_drivers,
     )

@@ -86,6 +86,40 @@ def a_view_into_a_tensor():
     equal(torch.count_nonzero(whole != 1).item(), 160_000)
 
 
+def neighbours_are_opened_and_closed_apart():
+    blocks = [filled(160_000, value) for value in (1, 2)]
+    in_child(keep, blocks[0])
+    equal(in_child(first_byte, blocks[1]), 2)
+    in_child(check_and_overwrite, 1, 3)
+    in_child(drop)
+    holds(blocks[0], 3)
+
+
+def a_tensor_from_outside_the_pool():
+    pool = torch.cuda.MemPool(no_split=True)
+    with torch.cuda.use_mem_pool(pool):
+        tensor = filled(3 * MIB, 1)
+    share_while_trimming(tensor)
+
+
+def a_tensor_from_a_process_that_is_not_on_ebbflow():
+    near_end, far_end = context.Pipe()
+    sender = context.Process(target=send_natively, args=(far_end,), daemon=True)
+    sender.start()
+    far_end.close()
+    backend, tensor = near_end.recv()
+    equal(backend, "native")
+    holds(tensor, 5)
+    del tensor
+    near_end.send(None)
+    sender.join()
+
+
+def send_natively(connection):
+    connection.send((torch.cuda.get_allocator_backend(), filled(MIB, 5)))
+    connection.recv()
+
+
 def a_large_tensor():
     share_while_trimming(filled(512 * MIB, 1))
 
@@ -130,6 +164,9 @@ if __name__ == "__main__":
         a_small_tensor_at_an_offset,
         a_view_into_a_tensor,
         a_large_tensor,
+        neighbours_are_opened_and_closed_apart,
+        a_tensor_from_outside_the_pool,
+        a_tensor_from_a_process_that_is_not_on_ebbflow,
         memory_stays_until_the_receiver_drops_it,
         a_thousand_sends_leak_nothing,
         the_child_exits_cleanly,

@@ -2,15 +2,17 @@
 
 import ctypes
 import functools
+import inspect
 import os
+import pickle
 import sys
 import threading
 import warnings
-from multiprocessing.reduction import ForkingPickler
 
 import ebbflow
 import torch
-from harness import GIB, MIB, equal, filled, holds, is_on_ebbflow, raises, run
+from harness import GIB, MIB, allocation_of, equal, filled, holds, is_on_ebbflow, raises, run, span
+from torch.multiprocessing import reductions
 
 CUDA_ERROR_NOT_INITIALIZED = 3
 alive_at_exit = []
@@ -66,14 +68,37 @@ def replacing_the_allocator_gives_a_warning():
 
 
 @forked
-def chunk_mode_works_but_refuses_to_share():
+def chunk_mode_works():
     ebbflow.install(limit=GIB, mode="chunks")
     is_on_ebbflow()
     equal(ebbflow.stats().limit, GIB)
+    holds(filled(64 * MIB, 1), 1)
+
+
+@forked
+def the_environment_can_switch_caching_off():
+    os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"
+    ebbflow.torch.install()
     block = filled(64 * MIB, 1)
-    with raises(RuntimeError, "chunk"):
-        ForkingPickler.dumps(block)
     holds(block, 1)
+    equal((allocation_of(block), torch.cuda.memory_reserved()), (span(block), 0))
+
+
+@forked
+def a_receiver_sees_the_usual_signature_before_and_after_installing():
+    usual = inspect.signature(reductions.rebuild_cuda_tensor)
+    unpickled = pickle.loads(b"cebbflow.torch\n_rebuild_cuda_tensor\n.")
+    equal(inspect.signature(unpickled), usual)
+    ebbflow.torch.install()
+    assert reductions.rebuild_cuda_tensor is unpickled is pickle.loads(pickle.dumps(unpickled))
+    equal(unpickled.__name__, "rebuild_cuda_tensor")
+
+
+@forked
+def installing_keeps_nccl_from_registering_captured_buffers():
+    os.environ.pop("NCCL_GRAPH_REGISTER", None)
+    ebbflow.torch.install()
+    equal(os.environ["NCCL_GRAPH_REGISTER"], "0")
 
 
 @forked
@@ -101,6 +126,9 @@ if __name__ == "__main__":
         installing_does_not_start_cuda,
         installing_too_late_is_an_error,
         replacing_the_allocator_gives_a_warning,
-        chunk_mode_works_but_refuses_to_share,
+        chunk_mode_works,
+        the_environment_can_switch_caching_off,
+        a_receiver_sees_the_usual_signature_before_and_after_installing,
+        installing_keeps_nccl_from_registering_captured_buffers,
         exit_is_clean_with_everything_still_alive,
     )
