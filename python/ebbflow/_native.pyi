@@ -71,6 +71,9 @@ def set_limit(source: _Library | Literal["user"], limit: int | str | None, devic
 def memory_info(device: int) -> tuple[int, int]:
     """The bytes that the pool could still serve, and the device's total."""
 
+def torch_header() -> str:
+    """The C++ declarations of what `torch_table` points to."""
+
 def torch_table() -> int:
     """The address of the functions that PyTorch's allocator calls."""
 

@@ -202,7 +202,7 @@ def test_pytorchs_statistics_open_no_pool(script):
         SIMULATED,
         """
         import ctypes
-        table, figures = (ctypes.c_size_t * 8).from_address(_native.torch_table()), (ctypes.c_uint64 * 3)()
+        table, figures = (ctypes.c_size_t * 8).from_address(_native.torch_table()), (ctypes.c_uint64 * 4)()
         get_figures = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint32, ctypes.c_void_p)(table[5])
         reset_peaks = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_uint32)(table[7])
         block = _native.Block("torch", 0, 8 * MIB)

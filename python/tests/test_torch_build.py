@@ -50,6 +50,20 @@ def test_another_version_gets_another_build(torch):
     assert build.library_for(build.Torch.at(torch.folder)) != first
 
 
+def test_another_table_gets_another_build(torch, monkeypatch):
+    first, header = build.library_for(torch), build.torch_header()
+    monkeypatch.setattr(build, "torch_header", lambda: header.replace("peak_held", "highest"))
+    assert build.library_for(torch) != first
+
+
+@pytest.mark.parametrize(("packing", "compiles"), [("", True), ("#pragma pack(1)", False)])
+def test_the_table_compiles_only_with_every_field_where_rust_has_it(packing, compiles):
+    source = f"#include <cstddef>\n#include <cstdint>\nusing cudaStream_t = void*;\n{packing}\n{build.torch_header()}"
+    command = ["c++", "-std=c++20", "-Wall", "-Werror", "-fsyntax-only", "-xc++", "-"]
+    done = subprocess.run(command, input=source, capture_output=True, text=True)
+    assert (done.returncode == 0, "offsetof(Request, stream)" not in done.stderr) == (compiles, compiles), done.stderr
+
+
 def test_the_name_does_not_depend_on_where_things_are_installed(torch, tmp_path, monkeypatch):
     names = set()
     for folder in ("a", "z"):

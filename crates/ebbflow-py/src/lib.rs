@@ -164,7 +164,12 @@ fn memory_info(py: Python<'_>, device: u32) -> PyResult<(u64, u64)> {
 
 #[pyfunction]
 fn torch_table() -> usize {
-    std::ptr::from_ref(&torch::TABLE).expose_provenance()
+    std::ptr::from_ref(&torch::table::TABLE).expose_provenance()
+}
+
+#[pyfunction]
+fn torch_header() -> String {
+    torch::table::header()
 }
 
 #[pyfunction]
@@ -191,7 +196,7 @@ mod _native {
     #[pymodule_export]
     use super::{
         _simulate, Error, command, compact, configure, memory_info, open_devices, open_to_peer, set_limit, stats,
-        torch_table, trim,
+        torch_header, torch_table, trim,
     };
     use pyo3::prelude::*;
 

@@ -71,10 +71,10 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
 
   // Memory from elsewhere, such as DLPack, is its owner's to protect.
   void recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) override {
-    blocks_.ledger.with(data.get(), [&](Block& block) {
+    blocks_.ledger.with(data.get(), [&](const Block& block, Lease& lease) {
       if (block.segments) return block.segments->mark(block, stream);
       if (block.device == stream.device_index() && block.stream == stream.stream() && is_lasting(stream)) return;
-      check(table->mark(block.lease, stream.device_index(), stream, is_lasting(stream)));
+      check(table->mark(&lease, stream.device_index(), stream, is_lasting(stream)));
     });
   }
 
@@ -261,8 +261,8 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   caching::ShareableHandle shareIpcHandle(void* address) override {
     std::optional<caching::ShareableHandle> shared;
     std::string cause = "CUDA has no handle for its memory";
-    blocks_.ledger.with(address, [&](Block& block) {
-      if (block.lease && !(shared = share_pages(block.lease))) cause = table->last_error();
+    blocks_.ledger.with(address, [&](const Block& block, Lease& lease) {
+      if (!block.segments && !(shared = share_pages(&lease))) cause = table->last_error();
     });
     if (!shared) shared = share_allocation(address);
     TORCH_CHECK(shared, "ebbflow cannot share this tensor with another process: ", cause);

@@ -23,7 +23,7 @@ class Blocks {
   Block request(DeviceIndex device, std::size_t bytes, cudaStream_t stream) {
     TORCH_CHECK(!forked, "ebbflow: CUDA cannot be used in a process that was forked after it started");
     make_context_current(device, stream);
-    return {nullptr, nullptr, bytes, device, stream, {0, 0}, history.stack(RecordContext::STATE), nullptr};
+    return {nullptr, bytes, device, stream, {0, 0}, history.stack(RecordContext::STATE), nullptr};
   }
 
   void* take(DeviceIndex device, std::size_t bytes, cudaStream_t stream, bool lasting) {
@@ -56,26 +56,28 @@ class Blocks {
   // Returns whether the block was known.
   bool give_back(void* address) {
     if (!address || forked) return true;
-    std::optional<Block> block = ledger.remove(address);
-    if (!block) {
+    std::optional<Entry> entry = ledger.remove(address);
+    if (!entry) {
       if (!uncached_.give_back(address)) return false;
       trace(address, false);
       return true;
     }
-    history.freed(*block);
-    if (block->segments) {
-      block->segments->give_back(*block);
-      poll(*block->segments);
+    auto& [block, lease] = *entry;
+    history.freed(block);
+    if (block.segments) {
+      block.segments->give_back(block);
+      poll(*block.segments);
     } else {
-      table->free(block->lease);
+      table->free(&lease);
     }
-    report(*block, -static_cast<std::int64_t>(block->rounded()));
+    report(block, -static_cast<std::int64_t>(block.rounded()));
     return true;
   }
 
   Block at(void* address) {
     Block found;
-    TORCH_CHECK(ledger.with(address, [&](Block& block) { found = block; }), "invalid device pointer: ", address);
+    auto copy = [&](const Block& block, Lease&) { found = block; };
+    TORCH_CHECK(ledger.with(address, copy), "invalid device pointer: ", address);
     return found;
   }
 
@@ -111,7 +113,7 @@ class Blocks {
     if (!with_room([&] { return supply_.grow(*destination.segments, block); }, block)) {
       fail(block, "this MemPool got no new segment from its allocator, or none fits under the memory fraction.");
     }
-    enter(block, destination);
+    enter(block, {}, destination);
     return block.address;
   }
 
@@ -136,23 +138,23 @@ class Blocks {
 
   // Allocates `block`, at its address if it has one, and enters it in the books. It asks for no new segment.
   Status place(Block& block, bool lasting, const Destination& destination) {
-    block.lease = nullptr;
+    Lease lease{};
     if (destination.segments) {
       poll(*destination.segments);
       if (block.bytes >= kImpossible || !destination.segments->take(block)) return kOutOfMemory;
     } else {
       Request request{static_cast<std::uint32_t>(block.device), lasting, block.stream, block.bytes,
                       destination.arena.get(), block.address};
-      if (Status status = table->alloc(&request, &block.lease, &block.address); status != kOk) return status;
+      if (Status status = table->alloc(&request, &lease, &block.address); status != kOk) return status;
     }
-    enter(block, destination);
+    enter(block, lease, destination);
     return kOk;
   }
 
-  void enter(Block& block, const Destination& destination) {
+  void enter(Block& block, const Lease& lease, const Destination& destination) {
     block.pool = destination.id;
     block.segments = destination.segments;
-    ledger.add(block);
+    ledger.add(block, lease);
     history.allocated(block);
     report(block, block.rounded());
   }

@@ -18,7 +18,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._native import Error
+from .._native import Error, torch_header
 
 SOURCES = Path(__file__).parent
 PREBUILT = SOURCES / "prebuilt"
@@ -55,7 +55,7 @@ class Torch:
 
     def library_name(self) -> str:
         """Differs whenever the build would."""
-        digest = hashlib.sha256()
+        digest = hashlib.sha256(torch_header().encode())
         for path in [*sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")]), self.folder / "version.py"]:
             digest.update(path.read_bytes())
         version = re.sub(r"[^\w.+]", "_", self.version)
@@ -106,7 +106,8 @@ def _compile(torch: Torch, target: Path, strict: bool) -> None:
         libraries += [f"-L{folder.parent / name}" for folder in includes for name in ("lib", "lib64")]
         libraries += [f"-l:libcudart.so.{torch.cuda_major()}"]
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        command += [str(SOURCES / "allocator.cpp"), "-o", f"{scratch}/out.so", *libraries]
+        Path(scratch, "from_rust.inc").write_text(torch_header())
+        command += [f"-iquote{scratch}", str(SOURCES / "allocator.cpp"), "-o", f"{scratch}/out.so", *libraries]
         result = subprocess.run(command, capture_output=True, text=True)
         if result.returncode != 0:
             raise Error(

@@ -1,15 +1,18 @@
 // PyTorch's live blocks, and the statistics that it expects of them.
 #pragma once
 
+#include <c10/util/ScopeExit.h>
 #include <c10/util/flat_hash_map.h>
 
 #include <array>
+#include <deque>
 #include <map>
 #include <mutex>
 #include <optional>
 #include <vector>
 
 #include "release.h"
+#include "spin_lock.h"
 #include "table.h"
 
 namespace ebbflow {
@@ -23,13 +26,12 @@ constexpr std::size_t kImpossible = 1ull << 60;
 
 struct Block {
   void* address = nullptr;
-  Lease* lease = nullptr;
   std::size_t bytes = 0;
   c10::DeviceIndex device = 0;
   cudaStream_t stream = nullptr;
   MempoolId_t pool{0, 0};
   Context context;
-  // Set in place of the lease for a block in a segment.
+  // Set for a block in a segment, which has no lease.
   std::shared_ptr<SegmentPool> segments;
 
   std::size_t rounded() const { return (bytes + 511) / 512 * 512; }
@@ -42,39 +44,63 @@ inline void follow(c10::CachingAllocator::Stat& stat, std::int64_t current, std:
   stat.peak = peak;
 }
 
+// A live block.
+struct Entry {
+  Block block;
+  Lease lease;
+};
+
+// Nothing under its lock calls the pool or the driver. Once warm, it takes nothing from the heap.
 class Ledger {
  public:
-  void add(const Block& block) {
+  void add(const Block& block, const Lease& lease) {
     std::lock_guard lock(mutex_);
-    blocks_.emplace(block.address, block);
-    count(block, &Stat::increase);
+    if (vacant_.empty()) vacant_.push_back(&slots_.emplace_back());
+    vacant_.back()->block = block;
+    vacant_.back()->lease = lease;
+    blocks_.emplace(block.address, vacant_.back());
+    vacant_.pop_back();
+    count<&Stat::increase>(block);
   }
 
-  std::optional<Block> remove(void* address) {
-    std::lock_guard lock(mutex_);
+  std::optional<Entry> remove(void* address) {
+    std::unique_lock lock(mutex_);
     auto found = blocks_.find(address);
     if (found == blocks_.end()) return std::nullopt;
-    Block block = std::move(found->second);
+    Slot* slot = found->second;
     blocks_.erase(found);
-    count(block, &Stat::decrease);
-    return block;
+    count<&Stat::decrease>(slot->block);
+    if (slot->in_use) [[unlikely]] {
+      lock.unlock();
+      std::lock_guard after_its_user(turn_of(address));
+      lock.lock();
+    }
+    vacant_.push_back(slot);
+    return std::move(*slot);
   }
 
-  // Calls `action` on the block that starts at `address`, and returns whether there is one.
+  // Calls `action` on the block that starts at `address` and its lease, and returns whether there is one.
+  // `action` may call the driver: no allocation waits for it, and no free but that block's.
   template <typename Action>
   bool with(void* address, Action action) {
-    std::lock_guard lock(mutex_);
+    std::lock_guard turn(turn_of(address));
+    std::unique_lock lock(mutex_);
     auto found = blocks_.find(address);
-    if (found != blocks_.end()) action(found->second);
-    return found != blocks_.end();
+    if (found == blocks_.end()) return false;
+    Slot* slot = found->second;
+    slot->in_use = true;
+    lock.unlock();
+    auto done = c10::make_scope_exit([slot] { slot->in_use = false; });
+    action(std::as_const(slot->block), slot->lease);
+    return true;
   }
 
   template <typename Predicate>
   std::vector<Block> select(Predicate wanted) {
     std::lock_guard lock(mutex_);
     std::vector<Block> selected;
-    for (const auto& [address, block] : blocks_) {
-      if (wanted(block)) selected.push_back(block);
+    for (const auto& [address, slot] : blocks_) {
+      if (wanted(slot->block)) selected.push_back(slot->block);
     }
     return selected;
   }
@@ -82,8 +108,11 @@ class Ledger {
   DeviceStats stats(c10::DeviceIndex device, const Figures& figures) {
     std::lock_guard lock(mutex_);
     see_reserved(device, figures);
-    of(device).max_split_size = -1;
-    return of(device);
+    DeviceStats stats = of(device);
+    stats.active = stats.allocation;
+    stats.active_bytes = stats.allocated_bytes;
+    stats.max_split_size = -1;
+    return stats;
   }
 
   // Counts a new segment from outside the pool, or with a negative `change` one that has gone.
@@ -120,6 +149,10 @@ class Ledger {
   using Stat = c10::CachingAllocator::Stat;
   using StatType = c10::CachingAllocator::StatType;
 
+  struct Slot : Entry {
+    std::atomic<bool> in_use{false};
+  };
+
   struct Reserved {
     std::uint64_t outside = 0, peak = 0;
     // The pool's own peak at the last look.
@@ -127,6 +160,8 @@ class Ledger {
   };
 
   static std::size_t index(StatType type) { return static_cast<std::size_t>(type); }
+
+  std::mutex& turn_of(void* address) { return turns_[reinterpret_cast<std::uintptr_t>(address) % turns_.size()]; }
 
   DeviceStats& of(c10::DeviceIndex device) {
     if (stats_.size() <= static_cast<std::size_t>(device)) stats_.resize(device + 1);
@@ -147,13 +182,12 @@ class Ledger {
     }
   }
 
-  void count(const Block& block, void (Stat::*change)(std::size_t)) {
+  template <void (Stat::*change)(std::size_t)>
+  void count(const Block& block) {
     DeviceStats& stats = of(block.device);
     for (auto type : {StatType::AGGREGATE, block.is_large() ? StatType::LARGE_POOL : StatType::SMALL_POOL}) {
       (stats.allocation[index(type)].*change)(1);
-      (stats.active[index(type)].*change)(1);
       (stats.allocated_bytes[index(type)].*change)(block.rounded());
-      (stats.active_bytes[index(type)].*change)(block.rounded());
       (stats.requested_bytes[index(type)].*change)(block.bytes);
     }
   }
@@ -161,14 +195,18 @@ class Ledger {
   void reset(c10::DeviceIndex device, void (Stat::*change)()) {
     std::lock_guard lock(mutex_);
     DeviceStats& s = of(device);
-    for (auto* array : {&s.allocation, &s.active, &s.allocated_bytes, &s.active_bytes, &s.requested_bytes,
-                        &s.reserved_bytes, &s.segment}) {
+    for (auto* array : {&s.allocation, &s.allocated_bytes, &s.requested_bytes, &s.reserved_bytes, &s.segment}) {
       for (Stat& stat : *array) (stat.*change)();
     }
   }
 
-  std::mutex mutex_;
-  ska::flat_hash_map<void*, Block> blocks_;
+  SpinLock mutex_;
+  // Each is held around `with`, and taken before the lock. A prime number of them spreads aligned addresses.
+  std::array<std::mutex, 61> turns_;
+  // A slot never moves.
+  std::deque<Slot> slots_;
+  std::vector<Slot*> vacant_;
+  ska::flat_hash_map<void*, Slot*> blocks_;
   std::vector<DeviceStats> stats_;
   std::map<c10::DeviceIndex, Reserved> reserved_;
 };

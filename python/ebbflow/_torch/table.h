@@ -1,4 +1,4 @@
-// The Rust pool, as `crates/ebbflow-py/src/torch.rs` offers it.
+// The Rust pool, as `crates/ebbflow-py/src/torch/table.rs` offers it.
 #pragma once
 
 #include <c10/cuda/CUDAStream.h>
@@ -11,56 +11,8 @@
 
 namespace ebbflow {
 
-struct Lease;
-struct Arena;
-struct Capture;
-struct Import;
-struct Pinned;
-
-enum Status : int { kOk = 0, kOutOfMemory = 1, kFailed = 2 };
-
-struct Request {
-  std::uint32_t device;
-  bool lasting;
-  cudaStream_t stream;
-  std::uint64_t bytes;
-  const Arena* arena;
-  void* address;
-};
-
-struct Figures {
-  std::uint64_t held, peak_held, capacity, total;
-};
-
-struct Table {
-  std::size_t size;
-  const char* (*last_error)();
-  Status (*alloc)(const Request*, Lease**, void** address);
-  void (*free)(Lease*);
-  Status (*mark)(Lease*, std::uint32_t device, cudaStream_t, bool lasting);
-  Status (*figures)(std::uint32_t device, Figures*);
-  Status (*available)(std::uint32_t device, std::uint64_t* bytes);
-  Status (*reset_peaks)(std::uint32_t device);
-  Status (*trim)();
-  Status (*trim_dropped)(std::uint32_t device);
-  Status (*set_fraction)(std::uint32_t device, double);
-  Status (*fraction)(std::uint32_t device, double*);
-  Status (*grant_peer)(std::uint32_t device, std::uint32_t peer);
-  Status (*new_arena)(std::uint32_t device, Arena**);
-  void (*drop_arena)(Arena*);
-  std::uint64_t (*arena_held)(const Arena*);
-  Status (*begin_capture)(const Arena*, Capture**);
-  void (*end_capture)(Capture*);
-  Status (*share)(Lease*, const char** handle, std::size_t* length, std::uint64_t* offset);
-  Status (*import)(std::uint32_t device, const char* handle, std::size_t length, Import**, void** address);
-  void (*close_import)(Import*);
-  Status (*pin)(std::uint32_t device, std::uint64_t bytes, Pinned**, void** address);
-  void (*unpin)(Pinned*);
-  Status (*hold_pinned)(Pinned*, std::uint32_t device, cudaStream_t, bool lasting);
-  Status (*hold_pinned_for_device)(Pinned*, std::uint32_t device);
-  std::uint64_t (*pinned_held)();
-  Status (*trim_pinned)();
-};
+// `Table` and the types in it. `build.py` has Rust write this file, with a check of where each field lies.
+#include "from_rust.inc"
 
 inline const Table* table = nullptr;
 
