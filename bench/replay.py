@@ -63,7 +63,7 @@ def build_peer(name: str, prefix: Path) -> None:
     cuda = [folder / "cu13" for folder in package_folders("nvidia")]
     includes = [folder / "include" for folder in [*cuda, Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))]]
     folders, libraries = [folder / "lib" for folder in cuda], ["-l:libcudart.so.13"]
-    if name == "torch":
+    if name in ("torch", "c10"):
         torch = package_folders("torch")[0]
         includes.append(torch / "include")
         folders.append(torch / "lib")
