@@ -1,9 +1,10 @@
-"""Building PyTorch's allocator, and PyTorch's own settings. A script stands in for the compiler."""
+"""Building PyTorch's allocator, and PyTorch's own settings. A script stands in for the compiler in most."""
 
 import shutil
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 
 import ebbflow
 import pytest
@@ -62,6 +63,12 @@ def test_the_table_compiles_only_with_every_field_where_rust_has_it(packing, com
     command = ["c++", "-std=c++20", "-Wall", "-Werror", "-fsyntax-only", "-xc++", "-"]
     done = subprocess.run(command, input=source, capture_output=True, text=True)
     assert (done.returncode == 0, "offsetof(Request, stream)" not in done.stderr) == (compiles, compiles), done.stderr
+
+
+def test_the_table_of_addresses_agrees_with_the_standard_librarys(tmp_path):
+    source, flags = Path(__file__).with_name("address_map.cpp"), ["-std=c++20", "-Wall", "-Wextra", "-Werror"]
+    subprocess.run(["c++", *flags, f"-I{build.SOURCES}", source, "-o", tmp_path / "check"], check=True)
+    assert subprocess.run([tmp_path / "check"]).returncode == 0
 
 
 def test_the_name_does_not_depend_on_where_things_are_installed(torch, tmp_path, monkeypatch):

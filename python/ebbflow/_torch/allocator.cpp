@@ -50,11 +50,12 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
 
 #if EBBFLOW_TORCH >= 213
   c10::DataPtr allocateWithAddress(std::size_t bytes, void* address) override {
+    if (bytes == 0) return allocate(0);
     auto stream = c10::cuda::getCurrentCUDAStream();
     Block block = blocks_.request(stream.device_index(), bytes, stream);
     block.address = address;
     blocks_.restore(block, blocks_.pools.route(block.device, stream));
-    return own(address, block.device);
+    return own(block.address, block.device);
   }
 #endif
 

@@ -2,15 +2,14 @@
 #pragma once
 
 #include <c10/util/ScopeExit.h>
-#include <c10/util/flat_hash_map.h>
 
 #include <array>
-#include <deque>
 #include <map>
 #include <mutex>
 #include <optional>
 #include <vector>
 
+#include "address_map.h"
 #include "release.h"
 #include "spin_lock.h"
 #include "table.h"
@@ -50,32 +49,28 @@ struct Entry {
   Lease lease;
 };
 
-// Nothing under its lock calls the pool or the driver. Once warm, it takes nothing from the heap.
+// Nothing under its lock calls the pool or the driver.
 class Ledger {
  public:
   void add(const Block& block, const Lease& lease) {
     std::lock_guard lock(mutex_);
-    if (vacant_.empty()) vacant_.push_back(&slots_.emplace_back());
-    vacant_.back()->block = block;
-    vacant_.back()->lease = lease;
-    blocks_.emplace(block.address, vacant_.back());
-    vacant_.pop_back();
+    Slot& slot = blocks_.add(block.address);
+    slot.block = block;
+    slot.lease = lease;
     count<&Stat::increase>(block);
   }
 
   std::optional<Entry> remove(void* address) {
     std::unique_lock lock(mutex_);
-    auto found = blocks_.find(address);
-    if (found == blocks_.end()) return std::nullopt;
-    Slot* slot = found->second;
-    blocks_.erase(found);
+    auto* slot = blocks_.unlink(address);
+    if (!slot) return std::nullopt;
     count<&Stat::decrease>(slot->block);
     if (slot->in_use) [[unlikely]] {
       lock.unlock();
       std::lock_guard after_its_user(turn_of(address));
       lock.lock();
     }
-    vacant_.push_back(slot);
+    blocks_.recycle(slot);
     return std::move(*slot);
   }
 
@@ -85,9 +80,8 @@ class Ledger {
   bool with(void* address, Action action) {
     std::lock_guard turn(turn_of(address));
     std::unique_lock lock(mutex_);
-    auto found = blocks_.find(address);
-    if (found == blocks_.end()) return false;
-    Slot* slot = found->second;
+    Slot* slot = blocks_.find(address);
+    if (!slot) return false;
     slot->in_use = true;
     lock.unlock();
     auto done = c10::make_scope_exit([slot] { slot->in_use = false; });
@@ -99,9 +93,9 @@ class Ledger {
   std::vector<Block> select(Predicate wanted) {
     std::lock_guard lock(mutex_);
     std::vector<Block> selected;
-    for (const auto& [address, slot] : blocks_) {
-      if (wanted(slot->block)) selected.push_back(slot->block);
-    }
+    blocks_.for_each([&](const Slot& slot) {
+      if (wanted(slot.block)) selected.push_back(slot.block);
+    });
     return selected;
   }
 
@@ -185,11 +179,13 @@ class Ledger {
   template <void (Stat::*change)(std::size_t)>
   void count(const Block& block) {
     DeviceStats& stats = of(block.device);
-    for (auto type : {StatType::AGGREGATE, block.is_large() ? StatType::LARGE_POOL : StatType::SMALL_POOL}) {
-      (stats.allocation[index(type)].*change)(1);
-      (stats.allocated_bytes[index(type)].*change)(block.rounded());
-      (stats.requested_bytes[index(type)].*change)(block.bytes);
-    }
+    auto count_as = [&](std::size_t type) {
+      (stats.allocation[type].*change)(1);
+      (stats.allocated_bytes[type].*change)(block.rounded());
+      (stats.requested_bytes[type].*change)(block.bytes);
+    };
+    count_as(index(StatType::AGGREGATE));
+    count_as(index(block.is_large() ? StatType::LARGE_POOL : StatType::SMALL_POOL));
   }
 
   void reset(c10::DeviceIndex device, void (Stat::*change)()) {
@@ -203,10 +199,7 @@ class Ledger {
   SpinLock mutex_;
   // Each is held around `with`, and taken before the lock. A prime number of them spreads aligned addresses.
   std::array<std::mutex, 61> turns_;
-  // A slot never moves.
-  std::deque<Slot> slots_;
-  std::vector<Slot*> vacant_;
-  ska::flat_hash_map<void*, Slot*> blocks_;
+  AddressMap<Slot> blocks_;
   std::vector<DeviceStats> stats_;
   std::map<c10::DeviceIndex, Reserved> reserved_;
 };

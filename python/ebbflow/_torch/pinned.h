@@ -3,6 +3,7 @@
 
 #include <ATen/core/CachingHostAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
+#include <c10/util/flat_hash_map.h>
 
 #include <map>
 #include <memory>
