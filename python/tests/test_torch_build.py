@@ -62,7 +62,7 @@ def test_the_table_compiles_only_with_every_field_where_rust_has_it(packing, com
     source = f"#include <cstddef>\n#include <cstdint>\nusing cudaStream_t = void*;\n{packing}\n{build.torch_header()}"
     command = ["c++", "-std=c++20", "-Wall", "-Werror", "-fsyntax-only", "-xc++", "-"]
     done = subprocess.run(command, input=source, capture_output=True, text=True)
-    assert (done.returncode == 0, "offsetof(Request, stream)" not in done.stderr) == (compiles, compiles), done.stderr
+    assert (done.returncode == 0, "static assert" not in done.stderr) == (compiles, compiles), done.stderr
 
 
 def test_the_table_of_addresses_agrees_with_the_standard_librarys(tmp_path):
