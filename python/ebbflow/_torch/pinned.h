@@ -30,9 +30,9 @@ class PinnedAllocator final : public at::HostAllocator {
     check(table->pin(c10::cuda::current_device(), bytes, &pinned, &address));
     auto block = std::make_shared<HostBlock>(pinned, bytes);
     std::int64_t held = table->pinned_held();
-    std::lock_guard lock(mutex_);
     // A kernel in the graph may be given the address directly, with no copy that would be reported.
-    if (!captures_.empty()) keep_for_graph(block, c10::cuda::getCurrentCUDAStream());
+    if (any_captures_) keep_for_graph(block, c10::cuda::getCurrentCUDAStream());
+    std::lock_guard lock(mutex_);
     blocks_.emplace(address, std::move(block));
     live_blocks().increase(1);
     live_bytes().increase(bytes);
@@ -46,15 +46,13 @@ class PinnedAllocator final : public at::HostAllocator {
   // `context` is the start of the block, wherever in it the tensor's data is.
   bool record_event(void* data, void* context, c10::Stream used_on) override {
     c10::cuda::CUDAStream stream(used_on);
-    std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
     auto found = blocks_.find(context);
     if (found == blocks_.end()) found = blocks_.find(data);
     if (found == blocks_.end()) return false;
-    const auto& block = found->second;
-    if (keep_for_graph(block, stream)) return true;
-    // The fence cannot wait until the free, when the stream may be dead or capturing.
-    check(table->hold_pinned(block->pinned, stream.device_index(), stream, is_lasting(stream)));
-    if (is_lasting(stream)) block->streams.emplace(stream.device_index(), stream.stream());
+    std::shared_ptr<HostBlock> block = found->second;
+    lock.unlock();
+    if (!keep_for_graph(block, stream)) block->hold_for(stream);
     return true;
   }
 
@@ -78,11 +76,13 @@ class PinnedAllocator final : public at::HostAllocator {
     std::lock_guard lock(mutex_);
     graphs_[id].uses += 1;
     captures_.emplace_back(id, std::move(filter));
+    any_captures_ = true;
   }
 
   void end_allocate_to_pool(MempoolId_t id) override {
     std::unique_lock lock(mutex_);
     std::erase_if(captures_, [&](const auto& capture) { return capture.first == id; });
+    any_captures_ = !captures_.empty();
     lock.unlock();
     let_go_of_dead_graphs();
   }
@@ -113,6 +113,20 @@ class PinnedAllocator final : public at::HostAllocator {
       table->unpin(pinned);
     }
 
+    // The fence cannot wait until the free, when the stream may be dead or capturing.
+    void hold_for(c10::cuda::CUDAStream stream) {
+      std::lock_guard lock(mutex);
+      check(table->hold_pinned(pinned, stream.device_index(), stream, is_lasting(stream)));
+      if (is_lasting(stream)) streams.emplace(stream.device_index(), stream.stream());
+    }
+
+    // Returns whether the device could be fenced.
+    bool hold_for(c10::DeviceIndex device) {
+      std::lock_guard lock(mutex);
+      return table->hold_pinned_for_device(pinned, device) == kOk;
+    }
+
+    std::mutex mutex;
     Pinned* pinned;
     std::size_t bytes;
     std::set<std::pair<c10::DeviceIndex, cudaStream_t>> streams;
@@ -128,17 +142,18 @@ class PinnedAllocator final : public at::HostAllocator {
 
   // The last replay may still be running, on any stream. A capture stops the fence, so those are tried again later.
   void let_go_of_dead_graphs() {
-    std::vector<BlockOnDevice> blocks;  // dropped after unlocking
-    std::lock_guard lock(mutex_);
-    blocks.swap(of_dead_graphs_);
-    for (const auto& [block, device] : blocks) {
-      if (table->hold_pinned_for_device(block->pinned, device) != kOk) of_dead_graphs_.emplace_back(block, device);
-    }
+    std::unique_lock lock(mutex_);
+    auto blocks = std::exchange(of_dead_graphs_, {});
+    lock.unlock();
+    std::erase_if(blocks, [](const BlockOnDevice& each) { return each.first->hold_for(each.second); });
+    lock.lock();
+    std::move(blocks.begin(), blocks.end(), std::back_inserter(of_dead_graphs_));
   }
 
   // Returns whether `stream` is capturing. If so, `block` lasts as long as the graph.
   bool keep_for_graph(const std::shared_ptr<HostBlock>& block, c10::cuda::CUDAStream stream) {
     if (!is_capturing(stream)) return false;
+    std::lock_guard lock(mutex_);
     auto accepts = [&](const auto& capture) { return capture.second(stream.unwrap()); };
     auto capture = std::find_if(captures_.rbegin(), captures_.rend(), accepts);
     graphs_[capture == captures_.rend() ? kUnknownGraph : capture->first].blocks.emplace(block, stream.device_index());
@@ -175,8 +190,9 @@ class PinnedAllocator final : public at::HostAllocator {
     for (Stat* stat : {&live_blocks(), &live_bytes(), &held_bytes()}) (stat->*change)();
   }
 
-  // Also held around each call that changes a `Pinned` while others can reach it.
+  // No block is fenced or dropped under it.
   std::mutex mutex_;
+  std::atomic<bool> any_captures_{false};
   ska::flat_hash_map<void*, std::shared_ptr<HostBlock>> blocks_;
   std::map<MempoolId_t, Graphs> graphs_;
   std::vector<std::pair<MempoolId_t, std::function<bool(c10::Stream)>>> captures_;
