@@ -283,8 +283,9 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
   // A plain copy between devices fails on mapped pages unless peer access is on.
   cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, std::size_t bytes,
                           cudaStream_t stream, bool peer_access) override {
-    if (peer_access || to_device == from_device) return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream);
-    return cudaMemcpyPeerAsync(to, to_device, from, from_device, bytes, stream);
+    bool is_plain = peer_access || to_device == from_device;
+    return is_plain ? cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream)
+                    : cudaMemcpyPeerAsync(to, to_device, from, from_device, bytes, stream);
   }
 
  private:
@@ -310,8 +311,8 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
     caching::SnapshotInfo snapshot{};
     auto& segments = snapshot.segments;
     for (DeviceIndex device = 0; device < devices_; ++device) {
-      auto blocks = blocks_.ledger.select([&](const Block& block) { return block.device == device && !block.segments; });
-      add_segments(device, blocks_.pools.all(device, false), blocks, segments);
+      auto is_pooled = [&](const Block& block) { return block.device == device && !block.segments; };
+      add_segments(device, blocks_.pools.all(device, false), blocks_.ledger.select(is_pooled), segments);
     }
     for (const auto& pool : blocks_.pools.dropped()) pool->describe(segments);
     auto elsewhere = [&](const SegmentInfo& segment) { return segment.owner_private_pool_id != only; };

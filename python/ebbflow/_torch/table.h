@@ -19,7 +19,9 @@ inline const Table* table = nullptr;
 // Set in a child forked after CUDA started, where any lock may be held by a thread that no longer exists.
 inline bool forked = false;
 
-inline void watch_forks() { [[maybe_unused]] static int once = pthread_atfork(nullptr, nullptr, [] { forked = true; }); }
+inline void watch_forks() {
+  [[maybe_unused]] static int once = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+}
 
 // PyTorch never destroys its own streams. It numbers them 0 or oddly, and external ones by their address.
 inline bool is_lasting(c10::cuda::CUDAStream stream) { return stream.id() == 0 || stream.id() % 2 != 0; }

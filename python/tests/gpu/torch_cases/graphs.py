@@ -75,9 +75,10 @@ def an_output_outlives_its_graph():
     at_most(settle(), held + SLACK)
 
 
-def a_capture_may_fork_to_another_stream():
-    source, side, graph = filled(SIZE, 1), torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+def capture_a_fork(source, pool=None):
+    """A graph that computes 2 * source + 12 on two streams, and its output."""
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, pool=pool):
         main = torch.cuda.current_stream()
         shared = source + 1
         side.wait_stream(main)
@@ -88,7 +89,12 @@ def a_capture_may_fork_to_another_stream():
         del shared
         trunk = source + 10
         main.wait_stream(side)
-        output = trunk + branch
+        return graph, trunk + branch
+
+
+def a_capture_may_fork_to_another_stream():
+    source = filled(SIZE, 1)
+    graph, output = capture_a_fork(source)
     graph.replay()
     holds(output, 14)
 

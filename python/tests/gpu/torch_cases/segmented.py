@@ -6,6 +6,7 @@ import tempfile
 
 import torch
 import torch.distributed as dist
+from graphs import capture_a_fork
 from harness import GIB, MIB, allocation_of, at_most, equal, filled, holds, raises, run_on_ebbflow, settle, span
 
 STALL = 300_000_000
@@ -112,22 +113,10 @@ def a_recorded_block_waits_for_its_user():
 
 
 def a_graph_is_captured_into_the_pool():
-    pool, side, graph = new_pool(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    source = filled(16 * MIB, 1)
-    with torch.cuda.graph(graph, pool=pool.id):
-        main = torch.cuda.current_stream()
-        shared = source + 1
-        side.wait_stream(main)
-        with torch.cuda.stream(side):
-            torch.cuda._sleep(20_000_000)
-            branch = shared + 1
-        shared.record_stream(side)
-        del shared
-        trunk = source + 10
-        main.wait_stream(side)
-        output = trunk + branch
+    pool, source = new_pool(), filled(16 * MIB, 1)
+    graph, output = capture_a_fork(source, pool.id)
     assert output.data_ptr() in segments
-    del pool, trunk, branch
+    del pool
     settle()
     graph.replay()
     holds(output, 14)
