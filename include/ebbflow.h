@@ -29,13 +29,16 @@ typedef enum ebbflow_status {
   EBBFLOW_ERROR_IN_USE = 8,    /* a guard is open, or the memory cannot move */
   EBBFLOW_ERROR_FORKED = 9,
   EBBFLOW_ERROR_SHUT_DOWN = 10, /* the process is exiting */
-  EBBFLOW_ERROR_INTERNAL = 11   /* a bug in ebbflow */
+  EBBFLOW_ERROR_INTERNAL = 11,  /* a bug in ebbflow */
+  EBBFLOW_ERROR_ASLEEP = 12     /* wake the memory first */
 } ebbflow_status;
 
 /* Why the calling thread's latest failed call failed, or "". It is valid until the thread's next failure. */
 const char *ebbflow_last_error(void);
 /* The library's version, such as "0.1.0". */
 const char *ebbflow_version(void);
+/* How ebbflow's other parts, such as its Python package, reach this library. It is of no use to programs. */
+const void *ebbflow_bridge(uint64_t build);
 
 /* ---- Pools ---- */
 
@@ -66,7 +69,8 @@ typedef struct ebbflow_stats {
  * or NULL (the first CUDA GPU, or else the host). `settings`, such as "limit=8GiB,headroom=5%", come after those in
  * EBBFLOW_CONF, and may be NULL. The first call for a GPU loads the driver, which blocks. */
 ebbflow_status ebbflow_pool_create(const char *device, const char *settings, ebbflow_pool **pool);
-/* A new reference to the process's own pool for a GPU, which may be EBBFLOW_CURRENT_DEVICE. */
+/* A new reference to the process's own pool for a GPU, which may be EBBFLOW_CURRENT_DEVICE. It is the one that
+ * the Python package gives PyTorch, CuPy and Numba, with the same limit, figures and captures. */
 ebbflow_status ebbflow_default_pool(int gpu, ebbflow_pool **pool);
 /* Adds a reference. Arenas, workspaces and guards hold one too. NULL is ignored. */
 void ebbflow_pool_retain(ebbflow_pool *pool);
@@ -106,6 +110,10 @@ ebbflow_status ebbflow_alloc_aligned(ebbflow_pool *pool, size_t bytes, size_t al
 ebbflow_status ebbflow_free(ebbflow_pool *pool, void *pointer, ebbflow_stream stream);
 /* Says that work on `stream` uses the block too. Ordering that work after the allocation is up to the caller. */
 ebbflow_status ebbflow_mark_used_on(ebbflow_pool *pool, void *pointer, ebbflow_stream stream);
+/* The block that `pointer` lies in: one of ebbflow_alloc's, or in a default pool one of CuPy's or Numba's. Anything
+ * else is EBBFLOW_ERROR_INVALID_ARGUMENT. From its first use on, the pool keeps its blocks sorted, which makes
+ * allocating and freeing slower. */
+ebbflow_status ebbflow_find_block(ebbflow_pool *pool, const void *pointer, void **start, size_t *bytes);
 
 /* ---- Streams ---- */
 
@@ -115,8 +123,9 @@ ebbflow_status ebbflow_mark_used_on(ebbflow_pool *pool, void *pointer, ebbflow_s
 ebbflow_status ebbflow_stream_register(ebbflow_pool *pool, ebbflow_stream stream);
 /* A new, registered stream that does not synchronise with the default one. Unregistering destroys it. */
 ebbflow_status ebbflow_stream_create(ebbflow_pool *pool, ebbflow_stream *stream);
-/* Blocks until the stream's work is done; afterwards it may be destroyed. It fails with EBBFLOW_ERROR_IN_USE while a
- * block, workspace or capture of this pool is on the stream. No other call may be using the stream meanwhile. */
+/* Blocks until the stream's work is done and the pool has let go of it on every thread; afterwards it may be destroyed.
+ * It fails with EBBFLOW_ERROR_IN_USE while a block, workspace or capture of this pool is on the stream. No other call
+ * may be given the stream meanwhile. */
 ebbflow_status ebbflow_stream_unregister(ebbflow_pool *pool, ebbflow_stream stream);
 /* Blocks until the stream's work is done. */
 ebbflow_status ebbflow_stream_synchronize(ebbflow_pool *pool, ebbflow_stream stream);
@@ -157,6 +166,43 @@ ebbflow_status ebbflow_arena_end_capture(ebbflow_arena *arena);
 /* Call this once its graphs will not be launched again. Its memory goes back when it is free and their work is done.
  * NULL is ignored. */
 void ebbflow_arena_destroy(ebbflow_arena *arena);
+
+/* ---- Sleep ----
+ * Memory goes back to the driver while its blocks keep their addresses. It needs a pool whose mode is pages. A tag
+ * names a part of every pool of the process, and Python's tags are the same ones. */
+
+typedef struct ebbflow_tag_scope ebbflow_tag_scope;
+
+enum {
+  EBBFLOW_KEEP = 0,   /* the contents wait in pinned host memory */
+  EBBFLOW_DISCARD = 1 /* they wake as zeros */
+};
+
+/* The tag of all memory that was given none. Its contents are kept. */
+#define EBBFLOW_UNTAGGED "untagged"
+
+/* Later versions only add fields at the end. */
+typedef struct ebbflow_tag_stats {
+  uint64_t held_bytes;
+  uint64_t asleep_bytes; /* what waking it takes */
+  uint64_t saved_bytes;  /* in pinned host memory */
+  uint64_t is_asleep;    /* 0 or 1 */
+} ebbflow_tag_stats;
+
+/* Puts the device memory that the calling thread allocates, and the graphs that it captures, under `name` until the
+ * scope ends. The thread's latest scope wins. Every use of a name must give the same `contents`. */
+ebbflow_status ebbflow_tag_begin(const char *name, int contents, ebbflow_tag_scope **scope);
+/* Any thread may call it. NULL is ignored. */
+void ebbflow_tag_end(ebbflow_tag_scope *scope);
+/* Puts one tag to sleep, or with NULL the whole pool. Until they are woken, its blocks may be freed but no work may use
+ * them, and allocating there is EBBFLOW_ERROR_ASLEEP. It blocks until the device's work is done and the contents are
+ * copied. If it fails, all that was awake still is. */
+ebbflow_status ebbflow_pool_sleep(ebbflow_pool *pool, const char *tag);
+/* Blocks until the blocks of one tag, or with NULL all, are ready for any stream. If it fails, as for lack of memory,
+ * all that was asleep still is, and it can be tried again. */
+ebbflow_status ebbflow_pool_wake(ebbflow_pool *pool, const char *tag);
+/* Pass sizeof *stats as `size`. */
+ebbflow_status ebbflow_pool_tag_stats(ebbflow_pool *pool, const char *tag, ebbflow_tag_stats *stats, size_t size);
 
 /* ---- Workspaces ----
  * Grow-only scratch memory for one stream, which must stay valid for as long as ebbflow_workspace_reserve is called. */

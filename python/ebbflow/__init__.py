@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 from . import _imports, _native
 from ._device_view import DeviceView
+from ._files import get_include, get_library_dir
 from ._fill import fill_many
 from ._native import Error, OutOfMemoryError, __version__
 from ._pinned import PinnedStats, pinned_empty, pinned_stats
@@ -36,6 +37,8 @@ __all__ = [
     "check",
     "compact",
     "fill_many",
+    "get_include",
+    "get_library_dir",
     "install",
     "leaks",
     "pinned_empty",

@@ -28,9 +28,6 @@ class _Stats(TypedDict):
     out_of_memory: int
     libraries: dict[str, _LibraryStats]
 
-def main(arguments: list[str]) -> int:
-    """Runs the command line, the program's name first, and returns its exit status."""
-
 def configure(mode: str | None = None) -> None:
     """Checks EBBFLOW_CONF and sets the mode of pools yet to open. Does not start CUDA.
 
@@ -97,6 +94,13 @@ class Block:
     @property
     def size(self) -> int: ...
     def free(self) -> None: ...
+
+@final
+class CupyAllocator:
+    """The usual path of CuPy's allocations. It leaves the others to the pool's `_malloc_slowly` and `_retry`."""
+
+    def __new__(cls, pool: object, cuda: object, null_stream: int) -> CupyAllocator: ...
+    def malloc(self, size: int) -> Any: ...
 
 @final
 class Arena:

@@ -41,7 +41,7 @@ class Stats:
     out_of_memory: int = 0
     """How many requests were refused."""
     libraries: Mapping[str, LibraryStats] = field(default_factory=_unused)
-    """The shares of "torch", "cupy" and "numba"."""
+    """The shares of "torch", "cupy" and "numba", and of "c" and "cnmem" once they have allocated."""
 
 
 def stats(device: int = 0) -> Stats:

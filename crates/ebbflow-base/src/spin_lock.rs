@@ -21,6 +21,11 @@ impl<T> SpinLock<T> {
         self.0.try_lock().unwrap_or_else(|| self.lock_contended())
     }
 
+    /// The lock, if it is free now.
+    pub fn try_lock(&self) -> Option<SpinGuard<'_, T>> {
+        self.0.try_lock()
+    }
+
     #[cold]
     fn lock_contended(&self) -> SpinGuard<'_, T> {
         let mut round = 0u32;

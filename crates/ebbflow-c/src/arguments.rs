@@ -1,7 +1,7 @@
 //! Arguments that only C can make, and whose validity the header makes the caller's duty.
 
 use crate::status::invalid;
-use ebbflow::{Device, Error, Result, Stream};
+use ebbflow::{Device, Result, Stream};
 use std::borrow::Cow;
 use std::ffi::{CStr, c_char};
 
@@ -17,16 +17,20 @@ impl Default for Text {
 }
 
 impl Text {
+    pub fn get(&self) -> Option<Cow<'_, str>> {
+        // SAFETY: the caller passes a string that ends in zero.
+        (!self.0.is_null()).then(|| unsafe { CStr::from_ptr(self.0) }.to_string_lossy())
+    }
+
     /// Null reads as empty.
     pub fn read(&self) -> Cow<'_, str> {
-        // SAFETY: the caller passes a string that ends in zero.
-        if self.0.is_null() { Cow::Borrowed("") } else { unsafe { CStr::from_ptr(self.0) }.to_string_lossy() }
+        self.get().unwrap_or_default()
     }
 }
 
 /// A `void *` that is only passed on.
 #[repr(transparent)]
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Default)]
 pub struct Pointer(pub usize);
 
 impl Pointer {
@@ -40,11 +44,6 @@ impl Pointer {
 
     pub fn on_host<T>(self) -> *mut T {
         std::ptr::with_exposed_provenance_mut(self.0)
-    }
-
-    #[cold]
-    pub fn unknown(self) -> Error {
-        invalid(format!("no live block of this pool starts at {:#x}", self.0))
     }
 }
 

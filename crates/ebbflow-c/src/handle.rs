@@ -5,7 +5,7 @@ use ebbflow::{Error, Result};
 use ebbflow_base::process;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 /// A value, and the process that made it.
 pub struct Object<T> {
@@ -87,5 +87,23 @@ impl<T> Handle<T> {
             }
             Ok(())
         });
+    }
+}
+
+/// The one object for each key, so that handles to the same thing are equal. It has no lock that a forked child could
+/// find held, and its objects are never dropped.
+pub struct Canonical<K, T>(OnceLock<Box<(K, Shared<T>, Self)>>);
+
+impl<K: Copy + PartialEq, T> Canonical<K, T> {
+    pub const fn new() -> Self {
+        Self(OnceLock::new())
+    }
+
+    pub fn handle(&self, key: K, make: impl Fn() -> T) -> Handle<T> {
+        let (other, object, rest) = &**self.0.get().unwrap_or_else(|| {
+            let new = Box::new((key, Object::new(make()), Self::new()));
+            self.0.get_or_init(|| new)
+        });
+        if *other == key { object.clone().into() } else { rest.handle(key, make) }
     }
 }

@@ -3,11 +3,13 @@
 mod arena;
 mod arguments;
 mod blocks;
-mod defaults;
+mod bridge;
+mod exported;
 mod handle;
 mod host;
 mod opencl;
 mod pool;
+mod sleep;
 mod stats;
 mod status;
 mod streams;

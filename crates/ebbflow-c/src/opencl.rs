@@ -1,6 +1,7 @@
 //! OpenCL's handles, coming in and going out.
 
 use crate::arguments::{Pointer, Text};
+use crate::exported::{apply, exported};
 use crate::handle::Handle;
 use crate::lock;
 use crate::pool::Pool;
@@ -9,7 +10,7 @@ use crate::synced::Guard;
 use ebbflow::Device;
 use ebbflow::opencl::ClMem;
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 unsafe extern "C" fn ebbflow_pool_create_opencl(
     context: Pointer,
     device: Pointer,
@@ -23,18 +24,18 @@ unsafe extern "C" fn ebbflow_pool_create_opencl(
     })
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_pool_cl_context(pool: Handle<Pool>, context: Out<Pointer>, device: Out<Pointer>) -> Status {
     let id = cleared(device);
     give(context, || {
-        let (device, id) = (pool.get()?.core.device(), id?);
+        let (device, id) = (pool.get()?.core().device(), id?);
         let context = device.cl_context()?;
         *id = Pointer(device.cl_device_id()?.expose_provenance());
         Ok(Pointer(context.expose_provenance()))
     })
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_cl_mem(
     pool: Handle<Pool>,
     pointer: Pointer,
@@ -44,14 +45,14 @@ extern "C" fn ebbflow_cl_mem(
 ) -> Status {
     let offset = cleared(offset);
     give(mem, || {
-        let (offset, (mem, start)) = (offset?, pool.get()?.core.device().cl_mem_at(pointer.address(), bytes as u64)?);
+        let (offset, (mem, start)) = (offset?, pool.get()?.core().device().cl_mem_at(pointer.address(), bytes as u64)?);
         let mem = mem.into_raw()?;
         *offset = start as usize;
         Ok(Pointer(mem.expose_provenance()))
     })
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_guard_cl_mem(guard: Handle<Guard>, mem: Out<Pointer>, offset: Out<usize>) -> Status {
     let offset = offset.map(|offset| offset.write(0));
     give(mem, || {

@@ -1,17 +1,18 @@
 //! Making pools, and the calls on a whole pool.
 
-use crate::arguments::{Text, limit};
-use crate::blocks::Blocks;
-use crate::handle::Handle;
+use crate::arguments::{RawStream, Text, limit};
+use crate::exported::{apply, exported};
+use crate::handle::{Canonical, Handle};
 use crate::status::{Out, Status, give, invalid, offer, run};
-use crate::streams::Streams;
-use ebbflow::{Config, Device, Error, Result};
-use std::ffi::CString;
+use ebbflow::runtime::{self, Gpu, RawPool, current_gpu};
+use ebbflow::{Config, Device, Result, Stats, Stream};
+use std::ffi::{CString, c_int};
+use std::sync::Arc;
 
 pub struct Pool {
-    pub blocks: Blocks,
-    pub core: ebbflow::Pool,
-    pub streams: Streams,
+    pub raw: Arc<RawPool>,
+    /// If it is a default pool, whose limit and figures other fronts have a part in.
+    gpu: Option<&'static Gpu>,
     name: CString,
 }
 
@@ -19,35 +20,25 @@ impl Pool {
     pub fn new(device: &Device, settings: &str) -> Result<Self> {
         let environment = std::env::var_os("EBBFLOW_CONF").unwrap_or_default();
         let config: Config = format!("{},{settings}", environment.to_string_lossy()).parse()?;
-        Ok(Self {
-            blocks: Blocks::new(),
-            core: ebbflow::Pool::with_config(device, &config)?,
-            streams: Streams::new(device),
-            name: CString::new(device.info().name.clone()).unwrap_or_default(),
-        })
+        Ok(Self::of(Arc::new(RawPool::new(ebbflow::Pool::with_config(device, &config)?)), None))
     }
-}
 
-impl Drop for Pool {
-    /// A synced buffer may keep `core` alive, and by the time that ends the registered streams may be gone.
-    fn drop(&mut self) {
-        self.blocks.free_all();
-        // There is nobody to report to.
-        let _ = self.core.trim();
+    fn of(raw: Arc<RawPool>, gpu: Option<&'static Gpu>) -> Self {
+        Self { name: CString::new(raw.pool().device().info().name.clone()).unwrap_or_default(), raw, gpu }
     }
-}
 
-/// The GPU that the CUDA runtime would use on this thread.
-pub fn current_gpu() -> Result<u32> {
-    if Device::cuda_count()? < 2 {
-        return Ok(0);
+    pub fn core(&self) -> &ebbflow::Pool {
+        self.raw.pool()
     }
-    // SAFETY: the device is dropped at once.
-    match unsafe { Device::cuda_current() } {
-        Ok(device) => Ok(device.info().ordinal),
-        // The thread has not chosen one.
-        Err(Error::InvalidArgument(_)) => Ok(0),
-        Err(error) => Err(error),
+
+    /// A registered stream cannot be unregistered while the result lives.
+    pub fn stream(&self, stream: RawStream) -> Arc<Stream> {
+        // SAFETY: see `RawStream`.
+        unsafe { self.raw.stream(stream.0) }
+    }
+
+    pub fn stats(&self) -> Stats {
+        self.gpu.map_or_else(|| self.core().stats(), Gpu::stats)
     }
 }
 
@@ -64,52 +55,67 @@ fn device_named(name: &str) -> Result<Device> {
     }
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_pool_create(device: Text, settings: Text, pool: Out<Handle<Pool>>) -> Status {
     give(pool, || Pool::new(&device_named(&device.read())?, &settings.read()).map(Handle::new))
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
+extern "C" fn ebbflow_default_pool(gpu: c_int, pool: Out<Handle<Pool>>) -> Status {
+    static HANDLES: Canonical<u32, Pool> = Canonical::new();
+    give(pool, || {
+        let gpu = Gpu::get(match gpu {
+            -1 => current_gpu()?,
+            _ => u32::try_from(gpu).map_err(|_| invalid(format!("no GPU has the number {gpu}")))?,
+        })?;
+        Ok(HANDLES.handle(gpu.ordinal, || Pool::of(gpu.raw().clone(), Some(gpu))))
+    })
+}
+
+#[apply(exported)]
 extern "C" fn ebbflow_pool_retain(pool: Handle<Pool>) {
     pool.retain();
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_pool_release(pool: Handle<Pool>) {
     pool.release();
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_pool_device(pool: Handle<Pool>, name: Out<Text>) -> Status {
     give(name, || Ok(Text(pool.get()?.name.as_ptr())))
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_pool_reset_peaks(pool: Handle<Pool>) -> Status {
-    run(|| pool.get().map(|pool| pool.core.reset_peaks()))
+    run(|| pool.get().map(|pool| pool.gpu.map_or_else(|| pool.core().reset_peaks(), Gpu::reset_peaks)))
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_pool_available(pool: Handle<Pool>, bytes: Out<u64>) -> Status {
-    give(bytes, || pool.get()?.core.available_bytes())
+    give(bytes, || pool.get()?.core().available_bytes())
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_pool_set_limit(pool: Handle<Pool>, bytes: u64) -> Status {
-    run(|| pool.get()?.core.set_limit(limit(bytes)))
+    run(|| match pool.get()?.gpu {
+        Some(gpu) => runtime::set_cap(None, limit(bytes), Some(gpu.ordinal)),
+        None => pool.get()?.core().set_limit(limit(bytes)),
+    })
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_pool_trim(pool: Handle<Pool>, released: Out<u64>) -> Status {
-    offer(released, || pool.get()?.core.trim())
+    offer(released, || pool.get()?.raw.trim())
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_pool_compact(pool: Handle<Pool>, budget: u64, released: Out<u64>) -> Status {
-    offer(released, || Ok(pool.get()?.core.compact(limit(budget))?.freed_bytes))
+    offer(released, || Ok(pool.get()?.core().compact(limit(budget))?.freed_bytes))
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_pool_synchronize(pool: Handle<Pool>) -> Status {
-    run(|| pool.get()?.core.device().synchronize())
+    run(|| pool.get()?.core().device().synchronize())
 }

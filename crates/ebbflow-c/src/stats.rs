@@ -1,11 +1,14 @@
 //! Figures, in structures that can grow.
 
+use crate::arguments::Text;
+use crate::exported::{apply, exported};
 use crate::handle::Handle;
 use crate::host::HostPool;
 use crate::pool::Pool;
 use crate::status::{Status, invalid, run};
 use crate::synced::Synced;
 use ebbflow::Result;
+use ebbflow::runtime::RawPool;
 
 #[repr(C)]
 struct Stats {
@@ -30,6 +33,14 @@ struct SyncedStats {
     transfers: u64,
     host_bytes: u64,
     device_bytes: u64,
+}
+
+#[repr(C)]
+struct TagStats {
+    held_bytes: u64,
+    asleep_bytes: u64,
+    saved_bytes: u64,
+    is_asleep: u64,
 }
 
 impl From<ebbflow::Stats> for Stats {
@@ -69,19 +80,19 @@ unsafe fn report<T>(out: *mut T, size: usize, figures: impl FnOnce() -> Result<T
     })
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 unsafe extern "C" fn ebbflow_pool_stats(pool: Handle<Pool>, stats: *mut Stats, size: usize) -> Status {
     // SAFETY: passed on to the caller.
-    unsafe { report(stats, size, || Ok(pool.get()?.core.stats().into())) }
+    unsafe { report(stats, size, || Ok(pool.get()?.stats().into())) }
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 unsafe extern "C" fn ebbflow_host_pool_stats(host_pool: Handle<HostPool>, stats: *mut Stats, size: usize) -> Status {
     // SAFETY: passed on to the caller.
-    unsafe { report(stats, size, || Ok(host_pool.get()?.core.stats().into())) }
+    unsafe { report(stats, size, || Ok(host_pool.get()?.core().stats().into())) }
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 unsafe extern "C" fn ebbflow_synced_get_stats(synced: Handle<Synced>, stats: *mut SyncedStats, size: usize) -> Status {
     let figures = || {
         let core = synced.get()?.shared();
@@ -89,6 +100,25 @@ unsafe extern "C" fn ebbflow_synced_get_stats(synced: Handle<Synced>, stats: *mu
             core.stats();
         let bytes = core.len() as u64;
         Ok(SyncedStats { bytes, uploaded_bytes, downloaded_bytes, transfers, host_bytes, device_bytes })
+    };
+    // SAFETY: passed on to the caller.
+    unsafe { report(stats, size, figures) }
+}
+
+#[apply(exported)]
+unsafe extern "C" fn ebbflow_pool_tag_stats(
+    pool: Handle<Pool>,
+    tag: Text,
+    stats: *mut TagStats,
+    size: usize,
+) -> Status {
+    let figures = || {
+        let (pool, name) = (pool.get()?, tag.get().ok_or_else(|| invalid("the tag's name is null"))?);
+        RawPool::check_tags(&[&name])?;
+        let found = pool.core().tags().into_iter().find(|tag| tag.name == name);
+        let [held_bytes, asleep_bytes, saved_bytes, is_asleep] =
+            found.map_or([0; 4], |tag| [tag.held_bytes, tag.asleep_bytes, tag.saved_bytes, tag.is_asleep.into()]);
+        Ok(TagStats { held_bytes, asleep_bytes, saved_bytes, is_asleep })
     };
     // SAFETY: passed on to the caller.
     unsafe { report(stats, size, figures) }

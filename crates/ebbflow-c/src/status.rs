@@ -1,5 +1,6 @@
 //! Turns errors and panics into a status and a message for the calling thread.
 
+use crate::exported::{apply, exported};
 use ebbflow::{Error, Result};
 use std::any::Any;
 use std::cell::RefCell;
@@ -22,6 +23,7 @@ pub enum Status {
     Forked = 9,
     ShutDown = 10,
     Internal = 11,
+    Asleep = 12,
 }
 
 /// Where a result goes.
@@ -35,7 +37,7 @@ pub fn invalid(reason: impl Into<String>) -> Error {
 }
 
 #[cold]
-pub fn fail(status: Status, message: &str) -> Status {
+fn fail(status: Status, message: &str) -> Status {
     // A thread that is ending has nowhere to keep it.
     let _ = MESSAGE.try_with(|kept| kept.replace(CString::new(message.replace('\0', " ")).unwrap_or_default()));
     status
@@ -53,7 +55,8 @@ fn failed(error: Error) -> Status {
         Error::Unsupported(_) => Status::Unsupported,
         Error::Driver(_) => Status::Driver,
         Error::Capturing(_) => Status::Capturing,
-        Error::Guarded | Error::Anchored | Error::Exported => Status::InUse,
+        Error::Guarded | Error::Anchored | Error::Exported | Error::StreamInUse => Status::InUse,
+        Error::PagesDropped => Status::Asleep,
         Error::Forked => Status::Forked,
         Error::ShutDown => Status::ShutDown,
         _ => Status::Internal,
@@ -67,16 +70,10 @@ fn panicked(panic: Box<dyn Any + Send>) -> Status {
     fail(Status::Internal, &format!("ebbflow panicked: {}", words.unwrap_or("no reason given")))
 }
 
-/// Runs the body of a function that chooses its own status.
-#[inline(always)]
-pub fn decide(body: impl FnOnce() -> Result<Status>) -> Status {
-    catch_unwind(AssertUnwindSafe(|| body().unwrap_or_else(failed))).unwrap_or_else(panicked)
-}
-
 /// Runs the body of a function that has no output.
 #[inline(always)]
 pub fn run(body: impl FnOnce() -> Result<()>) -> Status {
-    decide(|| body().map(|()| Status::Ok))
+    catch_unwind(AssertUnwindSafe(|| body().map_or_else(failed, |()| Status::Ok))).unwrap_or_else(panicked)
 }
 
 /// Clears an output, for a body to fill in.
@@ -99,12 +96,12 @@ pub fn offer<T: Default>(out: Out<'_, T>, body: impl FnOnce() -> Result<T>) -> S
     give(Some(out.unwrap_or(&mut MaybeUninit::uninit())), body)
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_last_error() -> *const c_char {
     MESSAGE.try_with(|kept| kept.borrow().as_ptr()).unwrap_or(c"".as_ptr())
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
 }

@@ -3,6 +3,7 @@
 //! Streams are always borrowed here: a buffer would keep a registered one after it was unregistered.
 
 use crate::arguments::{Pointer, RawStream, range};
+use crate::exported::{apply, exported};
 use crate::handle::{Handle, Shared};
 use crate::host::HostPool;
 use crate::lock;
@@ -66,23 +67,23 @@ fn access_of(code: c_int) -> Result<Access> {
 }
 
 fn stream_of(pool: &Pool, stream: RawStream) -> Stream {
-    stream.borrow(pool.core.device())
+    stream.borrow(pool.core().device())
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_synced_create(host_pool: Handle<HostPool>, bytes: usize, synced: Out<Handle<Synced>>) -> Status {
     give(synced, || {
-        let core = RwLock::new(ebbflow::Synced::new(&host_pool.get()?.core, bytes)?);
+        let core = RwLock::new(ebbflow::Synced::new(host_pool.get()?.core(), bytes)?);
         Ok(Handle::new(Synced { core, anchors: Mutex::default() }))
     })
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_synced_destroy(synced: Handle<Synced>) {
     synced.release();
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_synced_open_host(
     synced: Handle<Synced>,
     access: c_int,
@@ -103,7 +104,7 @@ extern "C" fn ebbflow_synced_open_host(
     })
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_synced_open_device(
     synced: Handle<Synced>,
     access: c_int,
@@ -118,7 +119,12 @@ extern "C" fn ebbflow_synced_open_device(
     give(guard, || {
         let (synced, pool, pointer) = (synced.get()?, pool.share()?, pointer?);
         let stream = stream_of(&pool, stream);
-        let guard = synced.shared().device_guard(access_of(access)?, range(offset, bytes)?, &pool.core, &stream)?;
+        let guard = synced.shared().device_guard(
+            access_of(access)?,
+            range(offset, bytes)?,
+            pool.raw.for_allocating()?,
+            &stream,
+        )?;
         if bytes > 0 {
             synced.keep_if_anchored(Some(stream.device()), || guard.keep_alive());
         }
@@ -127,12 +133,12 @@ extern "C" fn ebbflow_synced_open_device(
     })
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_guard_close(guard: Handle<Guard>) {
     guard.release();
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_synced_prefetch_to_device(
     synced: Handle<Synced>,
     offset: usize,
@@ -142,11 +148,15 @@ extern "C" fn ebbflow_synced_prefetch_to_device(
 ) -> Status {
     run(|| {
         let pool = pool.get()?;
-        synced.get()?.shared().prefetch_to_device(range(offset, bytes)?, &pool.core, &stream_of(pool, stream))
+        synced.get()?.shared().prefetch_to_device(
+            range(offset, bytes)?,
+            pool.raw.for_allocating()?,
+            &stream_of(pool, stream),
+        )
     })
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_synced_prefetch_to_host(
     synced: Handle<Synced>,
     offset: usize,
@@ -157,43 +167,43 @@ extern "C" fn ebbflow_synced_prefetch_to_host(
     run(|| synced.get()?.shared().prefetch_to_host(range(offset, bytes)?, &stream_of(pool.get()?, stream)))
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_synced_hint_needed_soon(synced: Handle<Synced>, pool: Handle<Pool>) -> Status {
-    run(|| synced.get()?.shared().hint_needed_soon(&pool.get()?.core))
+    run(|| synced.get()?.shared().hint_needed_soon(pool.get()?.raw.for_allocating()?))
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_synced_hint_not_needed(synced: Handle<Synced>) -> Status {
     run(|| synced.get()?.shared().hint_not_needed())
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_synced_synchronize(synced: Handle<Synced>) -> Status {
     run(|| synced.get()?.exclusive().synchronize())
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_synced_resize(synced: Handle<Synced>, bytes: usize) -> Status {
     run(|| synced.get()?.exclusive().resize(bytes))
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_synced_shrink_to_fit(synced: Handle<Synced>) -> Status {
     run(|| synced.get()?.exclusive().shrink_to_fit())
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 extern "C" fn ebbflow_synced_anchor(synced: Handle<Synced>) -> Status {
     run(|| synced.get().map(|synced| synced.shared().set_anchored(true)))
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 unsafe extern "C" fn ebbflow_synced_adopt_host(synced: Handle<Synced>, pointer: Pointer, bytes: usize) -> Status {
     // SAFETY: the header asks the same of the caller.
     run(|| unsafe { synced.get()?.exclusive().adopt_host(pointer.on_host(), bytes) })
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 unsafe extern "C" fn ebbflow_synced_adopt_device(
     synced: Handle<Synced>,
     pointer: Pointer,

@@ -1,6 +1,7 @@
 //! Fills and copies. The caller vouches for the memory, as with the driver's own calls.
 
 use crate::arguments::{Pointer, RawStream};
+use crate::exported::{apply, exported};
 use crate::handle::Handle;
 use crate::pool::Pool;
 use crate::status::{Status, invalid, run};
@@ -12,7 +13,7 @@ struct Range {
     bytes: usize,
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 unsafe extern "C" fn ebbflow_fill(
     pool: Handle<Pool>,
     pointer: Pointer,
@@ -22,7 +23,7 @@ unsafe extern "C" fn ebbflow_fill(
     stream: RawStream,
 ) -> Status {
     run(|| {
-        let (stream, address, count) = (pool.get()?.streams.get(stream), pointer.address(), count as u64);
+        let (stream, address, count) = (pool.get()?.stream(stream), pointer.address(), count as u64);
         // SAFETY: the caller vouches for the range, and for `value_size` bytes at `value`.
         unsafe {
             match value_size {
@@ -37,7 +38,7 @@ unsafe extern "C" fn ebbflow_fill(
     })
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 unsafe extern "C" fn ebbflow_fill_many(
     pool: Handle<Pool>,
     ranges: *const Range,
@@ -46,7 +47,7 @@ unsafe extern "C" fn ebbflow_fill_many(
     stream: RawStream,
 ) -> Status {
     run(|| {
-        let stream = pool.get()?.streams.get(stream);
+        let stream = pool.get()?.stream(stream);
         if count == 0 {
             return Ok(());
         }
@@ -61,7 +62,7 @@ unsafe extern "C" fn ebbflow_fill_many(
     })
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 unsafe extern "C" fn ebbflow_upload(
     pool: Handle<Pool>,
     to: Pointer,
@@ -70,10 +71,10 @@ unsafe extern "C" fn ebbflow_upload(
     stream: RawStream,
 ) -> Status {
     // SAFETY: the caller vouches for both ranges.
-    run(|| unsafe { pool.get()?.streams.get(stream).upload(to.address(), from.cast(), bytes as u64) })
+    run(|| unsafe { pool.get()?.stream(stream).upload(to.address(), from.cast(), bytes as u64) })
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 unsafe extern "C" fn ebbflow_download(
     pool: Handle<Pool>,
     to: Pointer,
@@ -82,10 +83,10 @@ unsafe extern "C" fn ebbflow_download(
     stream: RawStream,
 ) -> Status {
     // SAFETY: the caller vouches for both ranges.
-    run(|| unsafe { pool.get()?.streams.get(stream).download(to.on_host(), from as u64, bytes as u64) })
+    run(|| unsafe { pool.get()?.stream(stream).download(to.on_host(), from as u64, bytes as u64) })
 }
 
-#[unsafe(no_mangle)]
+#[apply(exported)]
 unsafe extern "C" fn ebbflow_copy(
     pool: Handle<Pool>,
     to: Pointer,
@@ -94,5 +95,5 @@ unsafe extern "C" fn ebbflow_copy(
     stream: RawStream,
 ) -> Status {
     // SAFETY: the caller vouches for both ranges.
-    run(|| unsafe { pool.get()?.streams.get(stream).copy(to.address(), from as u64, bytes as u64) })
+    run(|| unsafe { pool.get()?.stream(stream).copy(to.address(), from as u64, bytes as u64) })
 }

@@ -318,10 +318,28 @@ static void threads_share_a_pool_while_streams_come_and_go(void) {
   CHECK(stats_of(pool).frees == 400 && stats_of(pool).live_bytes == 0);
 }
 
+static void an_interior_pointer_finds_its_block(void) {
+  char *blocks[3];
+  void *start;
+  size_t bytes;
+  for (int round = 0; round < 2; round++) {
+    for (size_t i = 0; i < 3; i++) blocks[i] = filled(pool, 1000 + i, 1, first);
+    OK(ebbflow_free(pool, blocks[1], first));
+    OK(ebbflow_find_block(pool, blocks[2] + 1001, &start, &bytes));
+    CHECK(start == blocks[2] && bytes == 1002);
+    FAILS(INVALID_ARGUMENT, ebbflow_find_block(pool, blocks[0] + 1000, &start, &bytes));
+    FAILS(INVALID_ARGUMENT, ebbflow_find_block(pool, blocks[1], &start, &bytes));
+    FAILS(INVALID_ARGUMENT, ebbflow_find_block(pool, NULL, &start, &bytes));
+    CHECK(start == NULL && bytes == 0);
+    for (int i = 0; i < 3; i += 2) OK(ebbflow_free(pool, blocks[i], first));
+  }
+}
+
 int main(int count, char **arguments) {
   void (*const tests[])(void) = {
       impossible_sizes_fail_and_keep_the_cache,
       bad_frees_change_nothing,
+      an_interior_pointer_finds_its_block,
       bad_arguments_are_named,
       figures_fit_older_and_newer_callers,
       a_warm_call_leaves_the_driver_alone,

@@ -37,7 +37,7 @@ def restate(source, names, code_name):
     """The functions' names, and C that compiles only if the header agrees with `source`."""
     functions, lines = set(), []
     for name, arguments, result in re.findall(
-        r'no_mangle\)\]\s+[\w ]*"C" fn (\w+)\((.*?)\)(?: -> (.*?))? \{', source, re.S
+        r'(?:no_mangle|apply\(exported)\)\]\s+[\w ]*"C" fn (\w+)\((.*?)\)(?: -> (.*?))? \{', source, re.S
     ):
         functions.add(name)
         types = ", ".join(c_type(kind, names) for _, kind in fields(arguments))
@@ -57,6 +57,7 @@ def restate(source, names, code_name):
 
 def check(prefix, crate, header, libraries, names, code_name):
     source = "".join(path.read_text() for path in (CRATES / crate / "src").glob("*.rs"))
+    source += "".join(path.read_text() for path in (CRATES / crate / "src").glob("*/mod.rs"))
     functions, restated = restate(source, names, code_name)
     program = f"#include <stddef.h>\n#include <{header}>\n{restated}\n"
     compiler = ["cc", "-std=c11", "-Werror", "-fsyntax-only", f"-I{prefix}/include", "-xc", "-"]

@@ -146,6 +146,45 @@ static void the_default_pool_follows_the_current_gpu(void) {
   }
 }
 
+static ebbflow_tag_stats stats_of_tag(const char *name) {
+  ebbflow_tag_stats stats;
+  OK(ebbflow_pool_tag_stats(pool, name, &stats, sizeof stats));
+  return stats;
+}
+
+static void tags_sleep_and_wake(void) {
+  ebbflow_tag_scope *weights, *cache, *refused;
+  void *out;
+  OK(ebbflow_free(pool, filled(pool, 4 * MIB, 9, NULL), NULL));
+  OK(ebbflow_tag_begin("weights", EBBFLOW_KEEP, &weights));
+  OK(ebbflow_tag_begin("cache", EBBFLOW_DISCARD, &cache));
+  void *discarded = filled(pool, 8 * MIB, 2, NULL);
+  ebbflow_tag_end(cache);
+  void *kept = filled(pool, 4 * MIB, 1, NULL);
+  ebbflow_tag_end(weights);
+  void *untagged = filled(pool, 2 * MIB, 3, NULL);
+  FAILS(INVALID_ARGUMENT, ebbflow_tag_begin("cache", EBBFLOW_KEEP, &refused));
+  FAILS(INVALID_ARGUMENT, ebbflow_tag_begin("other", 2, &refused));
+  FAILS(INVALID_ARGUMENT, ebbflow_tag_begin(NULL, EBBFLOW_KEEP, &refused));
+  FAILS(INVALID_ARGUMENT, ebbflow_pool_sleep(pool, "other"));
+  CHECK(stats_of_tag("weights").held_bytes == 4 * MIB && stats_of_tag("cache").held_bytes == 8 * MIB);
+
+  OK(ebbflow_pool_sleep(pool, "cache"));
+  CHECK(stats_of_tag("cache").is_asleep && stats_of_tag("cache").asleep_bytes == 8 * MIB);
+  CHECK(!stats_of_tag(EBBFLOW_UNTAGGED).is_asleep && gpu_has(untagged, 2 * MIB, 3, NULL));
+  OK(ebbflow_pool_sleep(pool, NULL));
+  CHECK(stats_of(pool).held_bytes == 0 && stats_of_tag("weights").saved_bytes == 4 * MIB);
+  FAILS(ASLEEP, ebbflow_alloc(pool, 1, NULL, &out));
+
+  OK(ebbflow_pool_wake(pool, "weights"));
+  CHECK(stats_of(pool).held_bytes == 4 * MIB && gpu_has(kept, 4 * MIB, 1, NULL));
+  OK(ebbflow_pool_wake(pool, NULL));
+  CHECK(gpu_has(discarded, 8 * MIB, 0, NULL) && gpu_has(untagged, 2 * MIB, 3, NULL));
+  OK(ebbflow_free(pool, kept, NULL));
+  OK(ebbflow_free(pool, discarded, NULL));
+  OK(ebbflow_free(pool, untagged, NULL));
+}
+
 static void everything_has_come_back(void) {
   OK(ebbflow_pool_trim(pool, NULL));
   CHECK(stats_of(pool).held_bytes == 0);
@@ -168,6 +207,8 @@ int main(void) {
     CU(cuStreamDestroy_v2, stream);
     everything_has_come_back();
   }
+  tags_sleep_and_wake();
+  everything_has_come_back();
   the_default_pool_follows_the_current_gpu();
   ebbflow_pool_release(pool);
   return 0;

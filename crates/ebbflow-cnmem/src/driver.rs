@@ -1,5 +1,6 @@
 //! The few CUDA calls that CNMeM needs. Nothing made here outlasts the last release.
 
+use crate::runtime::{self, Charge};
 use crate::{Result, Status, Stream};
 use ebbflow_base::process;
 use libloading::Library;
@@ -10,6 +11,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 const OUT_OF_MEMORY: c_int = 2;
 const NON_BLOCKING: c_uint = 1;
 const GLOBAL: c_uint = 1;
+const RELAXED_CAPTURE: c_int = 2;
 
 static EXITING: AtomicBool = AtomicBool::new(false);
 
@@ -83,23 +85,46 @@ impl Driver {
 /// A reference to a device's primary context, and the memory taken in it.
 pub struct Context {
     pub link: Link,
-    device: c_int,
-    chunks: Vec<u64>,
+    pub chunks: Vec<Chunk>,
 }
 
-/// The part of a context that is needed to wait with no lock held.
+/// Memory from the driver, which no work may be using when it is dropped.
+pub struct Chunk {
+    link: Link,
+    pub address: u64,
+    /// Managed memory has none.
+    _charge: Option<Charge>,
+}
+
+impl Drop for Chunk {
+    fn drop(&mut self) {
+        // SAFETY: it is ours, and is freed once.
+        let _ = self.link.within(|driver| unsafe { call!(driver, cuMemFree_v2(self.address => u64)) });
+    }
+}
+
+/// The part of a context that is needed to call the driver with no lock held.
 #[derive(Clone, Copy)]
 pub struct Link {
     driver: &'static Driver,
     handle: usize,
+    device: c_int,
 }
 
 impl Link {
-    /// Runs `work` with the context current, and leaves the thread as it was.
+    /// Runs `work` with the context current, sparing other streams' captures, and leaves the thread as it was.
     fn within<T>(self, work: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
         // SAFETY: primary contexts' handles last as long as the process.
         unsafe { call!(self.driver, cuCtxPushCurrent_v2(self.handle => usize)) }?;
-        let result = work(self.driver);
+        let mut mode = RELAXED_CAPTURE;
+        // SAFETY: swaps one integer.
+        let mut swap_mode =
+            || unsafe { call!(self.driver, cuThreadExchangeStreamCaptureMode(&mut mode => *mut c_int)) };
+        let result = swap_mode().and_then(|()| {
+            let result = work(self.driver);
+            let _ = swap_mode();
+            result
+        });
         // SAFETY: writes one handle. It fails only once the driver has gone, with nothing left to restore.
         let _ = unsafe { call!(self.driver, cuCtxPopCurrent_v2(&mut 0 => *mut usize)) };
         result
@@ -107,6 +132,7 @@ impl Link {
 
     /// Blocks for all streams. One stream cannot be asked instead, since it may have been destroyed.
     pub fn wait_for_all(self) -> Result<()> {
+        runtime::refuse_capture(self.device)?;
         // SAFETY: takes nothing.
         self.within(|driver| unsafe { call!(driver, cuCtxSynchronize()) })
     }
@@ -130,6 +156,31 @@ impl Link {
         self.within(|driver| unsafe { call!(driver, cuStreamGetId(stream => Stream, &mut id => *mut u64)) }).ok()?;
         Some(id)
     }
+
+    pub fn total_memory(self) -> Result<usize> {
+        let mut total = 0;
+        // SAFETY: writes one size.
+        unsafe { call!(self.driver, cuDeviceTotalMem_v2(&mut total => *mut usize, self.device => c_int)) }?;
+        Ok(total)
+    }
+
+    pub fn alloc(self, len: u64, managed: bool) -> Result<Chunk> {
+        let charge = (!managed).then(|| Charge::new(self.device, self.total_memory()? as u64, len)).transpose()?;
+        let (len, mut address) = (len as usize, 0);
+        // SAFETY: each writes one address.
+        let mut alloc = |driver: &Driver| unsafe {
+            match managed {
+                false => call!(driver, cuMemAlloc_v2(&mut address => *mut u64, len => usize)),
+                // It is not prefetched: that makes the driver keep device memory after the free.
+                true => call!(driver, cuMemAllocManaged(&mut address => *mut u64, len => usize, GLOBAL => c_uint)),
+            }
+        };
+        match self.within(&mut alloc) {
+            Err(Status::OutOfMemory) if runtime::make_room(self.device) => self.within(alloc),
+            result => result,
+        }?;
+        Ok(Chunk { link: self, address, _charge: charge })
+    }
 }
 
 impl Context {
@@ -140,43 +191,16 @@ impl Context {
             call!(driver, cuDeviceGet(&mut device => *mut c_int, ordinal => c_int))?;
             call!(driver, cuDevicePrimaryCtxRetain(&mut handle => *mut usize, device => c_int))?;
         }
-        Ok(Self { link: Link { driver, handle }, device, chunks: Vec::new() })
-    }
-
-    pub fn total_memory(&self) -> Result<usize> {
-        let mut total = 0;
-        // SAFETY: writes one size.
-        unsafe { call!(self.link.driver, cuDeviceTotalMem_v2(&mut total => *mut usize, self.device => c_int)) }?;
-        Ok(total)
-    }
-
-    /// Memory that lasts until the context is dropped.
-    pub fn alloc(&mut self, len: u64, managed: bool) -> Result<u64> {
-        let (len, mut address) = (len as usize, 0);
-        // SAFETY: each writes one address.
-        self.link.within(|driver| unsafe {
-            match managed {
-                false => call!(driver, cuMemAlloc_v2(&mut address => *mut u64, len => usize)),
-                // It is not prefetched: that makes the driver keep device memory after the free.
-                true => call!(driver, cuMemAllocManaged(&mut address => *mut u64, len => usize, GLOBAL => c_uint)),
-            }
-        })?;
-        self.chunks.push(address);
-        Ok(address)
+        Ok(Self { link: Link { driver, handle, device }, chunks: Vec::new() })
     }
 }
 
 impl Drop for Context {
     /// Failures go unreported, as in CNMeM: they mean that the device was reset or lost, and the memory with it.
     fn drop(&mut self) {
-        // SAFETY: each chunk is ours and is freed once, after all work. The release undoes our own retain.
-        unsafe {
-            let _ = self.link.within(|driver| {
-                let _ = call!(driver, cuCtxSynchronize());
-                self.chunks.iter().for_each(|&address| _ = call!(driver, cuMemFree_v2(address => u64)));
-                Ok(())
-            });
-            let _ = call!(self.link.driver, cuDevicePrimaryCtxRelease_v2(self.device => c_int));
-        }
+        let _ = self.link.wait_for_all();
+        self.chunks.clear();
+        // SAFETY: it undoes our own retain.
+        let _ = unsafe { call!(self.link.driver, cuDevicePrimaryCtxRelease_v2(self.link.device => c_int)) };
     }
 }

@@ -2,11 +2,13 @@
 //!
 //! CNMeM's figures are exact to 512 bytes, and its programs reset the device between uses, which a pool's pages and
 //! events would not survive. So this is the core's placement over plain driver allocations, and not a pool.
+//! They count against the limit of the device's default pool.
 #![allow(non_snake_case)]
 
 mod driver;
 mod library;
 mod managers;
+mod runtime;
 
 use library::{Request, with_current};
 use std::ffi::{c_char, c_int, c_uint};

@@ -1,6 +1,6 @@
-//! The process's state, and the steps that need the driver. Only `init` and the last release wait under a lock.
+//! The process's state, and the steps that need the driver. None calls it under a device's lock.
 
-use crate::driver::{Context, Driver};
+use crate::driver::{Chunk, Context, Driver, Link};
 use crate::managers::{Managers, Source};
 use crate::{Result, Status, Stream, rounded};
 use std::collections::BTreeMap;
@@ -52,24 +52,30 @@ pub fn check() -> Result<()> {
 /// Fails in a forked child, before taking any lock.
 #[inline(always)]
 pub fn with_current<T>(action: impl FnOnce(&mut Gpu) -> Result<T>) -> Result<T> {
-    let slot = GPUS.get(Driver::get()?.current() as usize).ok_or(Status::InvalidArgument)?;
+    with_gpu(Driver::get()?.current(), action)
+}
+
+#[inline(always)]
+fn with_gpu<T>(ordinal: c_int, action: impl FnOnce(&mut Gpu) -> Result<T>) -> Result<T> {
+    let slot = GPUS.get(ordinal as usize).ok_or(Status::InvalidArgument)?;
     action(lock(slot).as_mut().ok_or(Status::InvalidArgument)?)
 }
 
 impl Gpu {
     fn open(driver: &'static Driver, request: &Request, flags: c_uint) -> Result<Self> {
         let context = Context::retain(driver, request.ordinal)?;
-        let total = context.total_memory()?;
+        let (link, total) = (context.link, context.link.total_memory()?);
         if request.size >= total {
             return Err(Status::InvalidArgument);
         }
         let (managers, stream_ids) = Default::default();
         let mut gpu = Self { ordinal: request.ordinal, managers, context, flags, stream_ids };
-        gpu.grow(rounded(if request.size == 0 { total / 2 } else { request.size })? as u64)?;
+        let len = rounded(if request.size == 0 { total / 2 } else { request.size })? as u64;
+        gpu.add(link.alloc(len, flags & MANAGED != 0)?, len);
         for (stream, len) in request.children() {
-            gpu.register(stream);
+            gpu.register(stream, link.stream_id(stream));
             if len > 0 && !gpu.managers.reserve(stream, len)? {
-                gpu.grow_if_allowed(len)?;
+                gpu.add(grow(link, flags, len)?, len);
                 gpu.managers.reserve(stream, len)?;
             }
         }
@@ -77,32 +83,37 @@ impl Gpu {
     }
 
     /// Returns whether the handle used to be another stream's, whose work may still be using the free memory.
-    fn register(&mut self, stream: Stream) -> bool {
+    fn register(&mut self, stream: Stream, id: Option<u64>) -> bool {
         self.managers.register(stream);
-        let id = self.context.link.stream_id(stream);
         self.stream_ids.insert(stream, id).is_some_and(|earlier| earlier != id)
     }
 
-    fn grow(&mut self, len: u64) -> Result<()> {
-        self.context.alloc(len, self.flags & MANAGED != 0).map(|address| self.managers.add_chunk(address, len))
+    fn add(&mut self, chunk: Chunk, len: u64) {
+        self.managers.add_chunk(chunk.address, len);
+        self.context.chunks.push(chunk);
     }
+}
 
-    fn grow_if_allowed(&mut self, len: u64) -> Result<()> {
-        if self.flags & CANNOT_GROW == 0 { self.grow(len) } else { Err(Status::OutOfMemory) }
-    }
+fn grow(link: Link, flags: c_uint, len: u64) -> Result<Chunk> {
+    if flags & CANNOT_GROW == 0 { link.alloc(len, flags & MANAGED != 0) } else { Err(Status::OutOfMemory) }
+}
 
-    #[cold]
-    fn alloc_elsewhere(&mut self, len: u64, stream: Stream) -> Result<(u64, Source)> {
-        if let Some(found) = self.managers.take_from_root(len, stream)? {
-            return Ok(found);
-        }
-        let found = match self.grow_if_allowed(len) {
-            Ok(()) => self.managers.take_from_root(len, stream)?,
-            Err(Status::OutOfMemory) if self.flags & CANNOT_STEAL == 0 => self.managers.steal(len, stream)?,
-            Err(status) => return Err(status),
-        };
-        found.ok_or(Status::OutOfMemory)
+#[cold]
+fn alloc_elsewhere(len: u64, stream: Stream) -> Result<(u64, Source)> {
+    let (from_root, link, flags) =
+        with_current(|gpu| Ok((gpu.managers.take_from_root(len, stream)?, gpu.context.link, gpu.flags)))?;
+    if let Some(found) = from_root {
+        return Ok(found);
     }
+    let found = match grow(link, flags, len) {
+        Ok(chunk) => with_current(|gpu| {
+            gpu.add(chunk, len);
+            gpu.managers.take_from_root(len, stream)
+        }),
+        Err(Status::OutOfMemory) if flags & CANNOT_STEAL == 0 => with_current(|gpu| gpu.managers.steal(len, stream)),
+        Err(status) => Err(status),
+    }?;
+    found.ok_or(Status::OutOfMemory)
 }
 
 pub fn init(requests: &[Request], flags: c_uint) -> Result<()> {
@@ -119,14 +130,8 @@ pub fn init(requests: &[Request], flags: c_uint) -> Result<()> {
             gpus.push(Gpu::open(driver, request, flags)?);
         }
     }
-    for request in requests {
-        if let Some(gpu) = &mut *lock(&GPUS[request.ordinal as usize]) {
-            for (stream, _) in request.children() {
-                if gpu.register(stream) {
-                    gpu.context.link.wait_for_all()?;
-                }
-            }
-        }
+    for request in requests.iter().filter(|request| gpus.iter().all(|new| new.ordinal != request.ordinal)) {
+        request.children().try_for_each(|(stream, _)| register_on(request.ordinal, stream))?;
     }
     for gpu in gpus {
         let slot = &GPUS[gpu.ordinal as usize];
@@ -154,21 +159,26 @@ pub fn release() -> Result<()> {
         return Ok(());
     }
     IS_INITIALISED.store(false, Ordering::Release);
-    GPUS.iter().for_each(|slot| *lock(slot) = None);
+    let gpus: Vec<Gpu> = GPUS.iter().filter_map(|slot| lock(slot).take()).collect();
+    drop(gpus);
     Ok(())
 }
 
 pub fn register(stream: Stream) -> Result<()> {
-    let (is_reused, link) = with_current(|gpu| Ok((gpu.register(stream), gpu.context.link)))?;
+    register_on(Driver::get()?.current(), stream)
+}
+
+fn register_on(ordinal: c_int, stream: Stream) -> Result<()> {
+    let link = with_gpu(ordinal, |gpu| Ok(gpu.context.link))?;
+    let id = link.stream_id(stream);
+    let is_reused = with_gpu(ordinal, |gpu| Ok(gpu.register(stream, id)))?;
     if is_reused { link.wait_for_all() } else { Ok(()) }
 }
 
 #[inline(always)]
 pub fn alloc(len: u64, stream: Stream) -> Result<u64> {
-    let ((address, source), link) = with_current(|gpu| {
-        let found = gpu.managers.take_own(len, stream)?;
-        Ok((found.map_or_else(|| gpu.alloc_elsewhere(len, stream), Ok)?, gpu.context.link))
-    })?;
+    let (own, link) = with_current(|gpu| Ok((gpu.managers.take_own(len, stream)?, gpu.context.link)))?;
+    let (address, source) = own.map_or_else(|| alloc_elsewhere(len, stream), Ok)?;
     let ordered = match source {
         Source::Own => return Ok(address),
         Source::Root => link.follow_null_stream(stream),

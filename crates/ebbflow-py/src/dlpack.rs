@@ -1,6 +1,6 @@
 //! DLPack capsules over device memory.
 
-use ebbflow::KeepAlive;
+use ebbflow_bridge::Object;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use std::ffi::{CStr, c_void};
@@ -17,7 +17,7 @@ pub struct Array {
     /// DLPack's type code, and the bits in one value.
     pub dtype: (u8, u8),
     pub read_only: bool,
-    pub memory: KeepAlive,
+    pub memory: Object,
 }
 
 #[repr(C)]
@@ -68,7 +68,7 @@ struct Export<H> {
     /// First, so that its address is that of the whole.
     header: H,
     _extents: [Vec<i64>; 2],
-    _memory: KeepAlive,
+    _memory: Object,
 }
 
 unsafe extern "C" fn delete<H>(header: *mut H) {

@@ -1,45 +1,21 @@
-//! Blocks and arenas as Python objects, for CuPy and Numba.
+//! Blocks and arenas as Python objects, for CuPy, Numba and NumPy.
 
 use crate::detached::Detached;
-use crate::graphs::{self, Announcement};
-use crate::runtime::{Counted, Gpu, Library, lock};
-use crate::{to_python, without_gil};
-use ebbflow::{Error, Result, Stream};
+use crate::{library, to_python, without_gil};
+use ebbflow_bridge::Object;
 use pyo3::prelude::*;
-use std::sync::Mutex;
-
-struct Held {
-    block: ebbflow::Block,
-    born: u64,
-    _counted: Counted,
-}
-
-/// # Safety
-/// `handle` is a stream of `gpu` during this call.
-unsafe fn alloc_on(gpu: &Gpu, library: Library, size: u64, handle: usize) -> Result<ebbflow::Block> {
-    let stream = match handle {
-        // SAFETY: the default stream always exists.
-        0 => unsafe { gpu.strict_stream(library, handle, true) },
-        // Even one of PyTorch's is borrowed, since only then does the pool notice a capture that it was not told of.
-        // SAFETY: passed on to the caller.
-        _ => unsafe { Stream::borrow(gpu.pool.device(), handle) }.strict(library.number()),
-    };
-    match gpu.pool.alloc(size, &stream) {
-        Err(Error::Capturing(_)) if stream.is_capturing()? => {
-            graphs::follow_late(gpu, library, &stream).and_then(|()| gpu.pool.alloc(size, &stream))
-        }
-        result => result,
-    }
-}
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// Device memory, freed when this is collected or by `free`.
 #[pyclass(frozen, weakref, module = "ebbflow._native")]
 pub struct Block {
     #[pyo3(get)]
-    address: u64,
+    pub address: u64,
     #[pyo3(get)]
     size: u64,
-    held: Mutex<Option<Held>>,
+    library: u8,
+    device: u32,
+    is_live: AtomicBool,
 }
 
 #[pymethods]
@@ -56,81 +32,93 @@ impl Block {
     ) -> PyResult<Self> {
         // The stream is not used after this call, so nothing has to keep it.
         drop(owner);
-        let library = Library::named(library).map_err(to_python)?;
-        let held = without_gil(py, || {
-            let gpu = Gpu::for_allocating(device)?;
-            let block = match stream {
-                // SAFETY: the caller says that the handle is valid now.
-                Some(handle) => unsafe { alloc_on(gpu, library, size, handle) },
-                None => gpu.pool.alloc_idle(size),
-            }?;
-            Ok(Held { _counted: gpu.count(library, &block), block, born: graphs::now() })
-        })?;
-        Ok(Self { address: held.block.address(), size, held: Mutex::new(Some(held)) })
+        let library = crate::library().library(library.into()).map_err(to_python)?;
+        // SAFETY: the caller says that the handle is valid now.
+        unsafe { Self::allocate(py, library, device, size, stream) }
     }
 
     /// Frees the memory now. Repeating it does nothing.
     fn free(&self, py: Python<'_>) {
-        let Some(Held { block, born, _counted }) = lock(&self.held).take() else { return };
-        py.detach(|| graphs::free(block, born));
+        py.detach(|| self.give_back());
+    }
+}
+
+impl Block {
+    /// # Safety
+    /// `stream` is a stream of `device` during this call.
+    #[inline]
+    pub unsafe fn allocate(
+        py: Python<'_>,
+        library: u8,
+        device: u32,
+        size: u64,
+        stream: Option<usize>,
+    ) -> PyResult<Self> {
+        // SAFETY: passed on to the caller.
+        let address = without_gil(py, |table| unsafe { table.alloc(library, device, size, stream.into()) })?;
+        Ok(Self { address, size, library, device, is_live: AtomicBool::new(size > 0) })
+    }
+
+    fn give_back(&self) {
+        if self.is_live.swap(false, Relaxed) {
+            // SAFETY: the block is ours. It fails only in a forked child, which must leave the block alone.
+            let _ = unsafe { library().free(self.library, self.device, self.address) };
+        }
     }
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
-        // If Python is gone, the fields' own drops free the block.
-        Python::try_attach(|py| self.free(py));
+        Python::try_attach(|py| self.free(py)).unwrap_or_else(|| self.give_back());
+    }
+}
+
+/// Pinned memory, freed when this is collected.
+#[pyclass(frozen, module = "ebbflow._native")]
+pub struct PinnedBlock {
+    #[pyo3(get)]
+    ptr: u64,
+    #[pyo3(get)]
+    size: u64,
+    _block: Detached<Object>,
+}
+
+#[pymethods]
+impl PinnedBlock {
+    #[new]
+    #[pyo3(signature = (size, tracked = false))]
+    fn new(py: Python<'_>, size: u64, tracked: bool) -> PyResult<Self> {
+        let block = without_gil(py, |library| library.pin(size, tracked))?;
+        Ok(Self { ptr: block.address, size, _block: Detached::new(block.owner) })
     }
 }
 
 /// The memory of a graph.
 #[pyclass(frozen, module = "ebbflow._native")]
-pub struct Arena {
-    gpu: &'static Gpu,
-    /// With the stream that the capture begins on.
-    announcement: Detached<Mutex<Option<(Announcement, Stream)>>>,
-    arena: Detached<ebbflow::Arena>,
-}
+pub struct Arena(Detached<Object>);
 
 #[pymethods]
 impl Arena {
     #[new]
     fn new(py: Python<'_>, device: u32) -> PyResult<Self> {
-        without_gil(py, || {
-            let gpu = Gpu::for_allocating(device)?;
-            let arena = Detached::new(gpu.pool.arena()?);
-            Ok(Self { gpu, announcement: Detached::new(Mutex::new(None)), arena })
-        })
+        without_gil(py, |library| library.new_graph(device)).map(|graph| Self(Detached::new(graph)))
     }
 
-    /// Announces a capture that is about to begin on `stream`.
     fn begin_capture(&self, py: Python<'_>, stream: usize) -> PyResult<()> {
-        without_gil(py, || {
-            // SAFETY: the caller keeps the stream valid until `follow_capture`, which is its only use.
-            let stream = unsafe { self.gpu.stream(stream, false) };
-            let announcement = Announcement::new(self.gpu, self.arena.clone())?;
-            let _earlier = lock(&self.announcement).replace((announcement, stream));
-            Ok(())
-        })
+        // SAFETY: the caller keeps the stream valid until `follow_capture`.
+        without_gil(py, |library| unsafe { library.announce_capture(&self.0, stream) })
     }
 
-    /// Says that the capture has begun. The pool then sees it end, and keeps the arena for as long as the graph.
     fn follow_capture(&self, py: Python<'_>) -> PyResult<()> {
-        without_gil(py, || {
-            let taken = lock(&self.announcement).take();
-            let (announcement, stream) = taken.ok_or(Error::InvalidArgument("no capture was announced".into()))?;
-            announcement.follow(&stream)
-        })
+        without_gil(py, |library| library.follow_capture(&self.0))
     }
 
-    /// Takes back an announcement, unless its capture is followed.
-    fn end_capture(&self, py: Python<'_>) {
-        let taken = lock(&self.announcement).take();
-        py.detach(|| drop(taken));
+    fn end_capture(&self, py: Python<'_>) -> PyResult<()> {
+        without_gil(py, |library| library.withdraw_capture(&self.0))
     }
 }
 
 #[pyfunction]
-pub fn notice_ended_captures(py: Python<'_>) {
-    py.detach(graphs::catch_up);
+pub fn notice_ended_captures(py: Python<'_>) -> PyResult<()> {
+    without_gil(py, |library| library.notice_ended_captures())
 }

@@ -1,19 +1,22 @@
 //! Recording and debug mode, and the Python stacks that both show.
 
 use crate::detached::Detached;
-use crate::runtime::{Gpu, lock};
 use crate::without_gil;
-use ebbflow::{CallSite, Finding, Misuse};
+use ebbflow_bridge::{CallSite, Finding, List, Maybe, Object};
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 use pyo3::{ffi, intern};
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::sync::Mutex;
 
 const DEEPEST_STACK: usize = 32;
 
 /// The calling thread's Python stack, innermost first. A framework's own threads have none.
-pub fn call_sites() -> Vec<CallSite> {
+pub extern "C" fn call_sites() -> List<CallSite> {
+    std::panic::catch_unwind(stack).unwrap_or_default().into_iter().collect()
+}
+
+fn stack() -> Vec<CallSite> {
     // SAFETY: it only reads a thread-local value, and needs no attached thread.
     if unsafe { ffi::PyGILState_GetThisThreadState() }.is_null() {
         return Vec::new();
@@ -40,7 +43,8 @@ fn walk_frames(py: Python<'_>) -> PyResult<Vec<CallSite>> {
             let code = frame.getattr(intern!(py, "f_code"))?;
             let text = |name| PyResult::Ok(code.getattr(name)?.cast_into::<PyString>()?.to_string_lossy().into_owned());
             let line = frame.getattr(intern!(py, "f_lineno"))?.extract().unwrap_or(0);
-            sites.push(CallSite::new(text(intern!(py, "co_filename"))?, line, text(intern!(py, "co_name"))?));
+            let (file, function) = (text(intern!(py, "co_filename"))?, text(intern!(py, "co_name"))?);
+            sites.push(CallSite { file: (&file).into(), line, function: (&function).into() });
         }
         frame = frame.getattr(intern!(py, "f_back"))?;
     }
@@ -49,41 +53,28 @@ fn walk_frames(py: Python<'_>) -> PyResult<Vec<CallSite>> {
 
 /// Records one device's requests until it is finished or collected.
 #[pyclass(frozen, module = "ebbflow._native")]
-pub struct Recording(Detached<Mutex<Option<ebbflow::trace::Recording>>>);
+pub struct Recording(Detached<Object>);
 
 #[pymethods]
 impl Recording {
     #[new]
     fn new(py: Python<'_>, path: PathBuf, device: u32, sites: bool) -> PyResult<Self> {
-        let recording = without_gil(py, || {
-            let pool = &Gpu::get(device)?.pool;
-            if sites { pool.record_with_sites(path) } else { pool.record(path) }
-        })?;
-        Ok(Self(Detached::new(Mutex::new(Some(recording)))))
+        let recording = without_gil(py, |library| library.record(device, path.as_os_str().as_bytes().into(), sites))?;
+        Ok(Self(Detached::new(recording)))
     }
 
     fn finish(&self, py: Python<'_>) -> PyResult<()> {
-        without_gil(py, || lock(&self.0).take().map_or(Ok(()), ebbflow::trace::Recording::finish))
+        without_gil(py, |library| library.finish_recording(&self.0))
     }
 }
 
 /// The kind, the block's length, the offset, the tag and the whole message.
-type Described = (&'static str, u64, i64, Option<String>, String);
+type Described = (String, u64, i64, Option<String>, String);
 
 #[pyfunction]
 pub fn findings(py: Python<'_>, device: u32, leaks: bool) -> PyResult<Vec<Described>> {
-    let describe = |finding: Finding| {
-        let kind = match finding.misuse {
-            Misuse::Overrun => "overrun",
-            Misuse::Underrun => "underrun",
-            Misuse::WriteAfterFree => "write after free",
-            Misuse::Leak => "leak",
-            _ => "other",
-        };
-        (kind, finding.bytes, finding.offset, finding.tag.clone(), finding.to_string())
+    let describe = |Finding { kind, bytes, offset, tag, message }: &Finding| {
+        (kind.get(), *bytes, *offset, if let Maybe::Some(tag) = tag { Some(tag.get()) } else { None }, message.get())
     };
-    without_gil(py, || {
-        let pool = &Gpu::get(device)?.pool;
-        Ok(if leaks { pool.leaks() } else { pool.check() }?.into_iter().map(describe).collect())
-    })
+    Ok(without_gil(py, |library| library.findings(device, leaks))?.iter().map(describe).collect())
 }

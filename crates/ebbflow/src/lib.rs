@@ -26,6 +26,8 @@ mod host;
 #[cfg(feature = "opencl")]
 pub mod opencl;
 mod pool;
+#[doc(hidden)]
+pub mod runtime;
 mod setup;
 mod size;
 mod sync;

@@ -18,8 +18,11 @@ _NULL_STREAM: int = runtime.streamPerThread if int(os.environ.get("CUPY_CUDA_PER
 class MemoryPool(cuda.MemoryPool):  # type: ignore[misc]
     """CuPy's view of the current device's pool, which it shares with the other libraries."""
 
-    def malloc(self, size: int) -> Any:
-        """Allocates on the current stream. May block when memory is short."""
+    def __init__(self) -> None:
+        super().__init__()
+        self.malloc = _native.CupyAllocator(self, cuda, _NULL_STREAM).malloc
+
+    def _malloc_slowly(self, size: int) -> Any:
         if size == 0:
             return cuda.MemoryPointer(cuda.Memory(0), 0)
         device = runtime.getDevice()

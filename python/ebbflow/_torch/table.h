@@ -1,4 +1,4 @@
-// The Rust pool, as `crates/ebbflow-py/src/torch/table.rs` offers it.
+// The Rust pool, as `crates/ebbflow-c/src/bridge/torch/table.rs` offers it.
 #pragma once
 
 #include <c10/cuda/CUDAStream.h>

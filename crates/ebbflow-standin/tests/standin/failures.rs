@@ -1,6 +1,6 @@
 //! The real `cuda` backend, while the driver fails under it.
 
-use crate::driver::{call, in_own_process, open, take_faults, usage};
+use crate::driver::{call, in_own_process, make, open, take_faults, usage};
 use ebbflow::{Buffer, Config, Device, Error, HostBuffer, HostPool, Pool, Result, Synced};
 
 const MIB: u64 = 1 << 20;
@@ -39,11 +39,12 @@ pub fn pools(device: &Device, settings: &str) -> (Pool, HostPool) {
 #[test]
 #[ignore = "needs the stand-in driver"]
 fn every_call_fails_in_turn_with_nothing_leaked_and_the_pool_still_usable() {
+    open();
+    let context = make!(cuCtxCreate_v2(0, 0));
     for (settings, code) in [("limit=40MiB", UNKNOWN), ("limit=40MiB", OUT_OF_MEMORY), ("mode=chunks", UNKNOWN)] {
         for skip in 0.. {
-            open();
             let (before, modules) = usage();
-            // SAFETY: the primary context is never released. A device of its own gives back its events too.
+            // SAFETY: the context is destroyed last. A device of its own gives back its events too.
             let device = unsafe { Device::cuda_current() }.unwrap();
             let (pool, host) = pools(&device, settings);
             call!(ebbflow_standin_fail(skip, code));
@@ -67,6 +68,7 @@ fn every_call_fails_in_turn_with_nothing_leaked_and_the_pool_still_usable() {
             }
         }
     }
+    assert_eq!(call!(cuCtxDestroy_v2(context)), 0);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use super::memory::Tally;
 use super::staging::Staging;
 use super::stream::WeakStream;
 use super::{Backend, PageFeatures, RawEvent, cuda, host, lock, process};
-use crate::sync::{Arc, Mutex, Weak, assert_no_spin_lock};
+use crate::sync::{Arc, Mutex, OnceLock, Weak, assert_no_spin_lock};
 use crate::{Error, Result};
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -77,6 +77,8 @@ pub(crate) trait Tenant: Send + Sync {
 /// A driver call that gives something back, kept until it succeeds.
 type Leftover = Box<dyn FnMut(&Device) -> Result<()> + Send>;
 
+pub(crate) type Owner = Arc<dyn std::any::Any + Send + Sync>;
+
 pub(super) struct Shared {
     pub backend: Arc<dyn Backend>,
     pub id: u64,
@@ -100,6 +102,8 @@ pub(super) struct Shared {
     pub staging: Staging,
     leftovers: Mutex<Vec<Leftover>>,
     tenants: Mutex<Vec<Weak<dyn Tenant>>>,
+    /// Keeps an adopted context alive, and so comes last.
+    pub owner: OnceLock<Owner>,
 }
 
 /// A GPU, the host or a simulator. Clones are cheap and refer to the same device.
@@ -134,6 +138,7 @@ impl Device {
             staging: Staging::default(),
             leftovers: Mutex::default(),
             tenants: Mutex::default(),
+            owner: OnceLock::new(),
             backend,
         };
         Self { shared: Arc::new(shared), account: None }
@@ -144,15 +149,20 @@ impl Device {
     ///
     /// The first call loads the driver, which can block for a second or more.
     pub fn cuda(ordinal: u32) -> Result<Self> {
-        cuda::primary(ordinal)
+        cuda::registry::primary(ordinal)
     }
 
-    /// The GPU of the calling thread's current CUDA context, working in that context. Does not block.
+    /// The GPU of the calling thread's current CUDA context, working in that context. A context has one device, so
+    /// for a primary one this equals [`Device::cuda`]. Does not block.
     ///
     /// # Safety
     /// The context must outlive the device and everything made from it.
     pub unsafe fn cuda_current() -> Result<Self> {
-        cuda::current()
+        cuda::registry::current()
+    }
+
+    pub(crate) fn cuda_current_ordinal() -> Result<Option<u32>> {
+        cuda::current_ordinal()
     }
 
     /// How many GPUs the CUDA driver sees. The first call loads the driver, which can block.
@@ -296,7 +306,7 @@ impl Drop for Shared {
     fn drop(&mut self) {
         if self.generation != process::generation() {
             // The backend's own locks and threads are the parent's.
-            std::mem::forget(self.backend.clone());
+            std::mem::forget((self.backend.clone(), self.owner.take()));
         } else if !self.shut_down.load(Relaxed) {
             self.staging.release(&*self.backend);
             for event in lock(&self.spare_events).drain(..) {

@@ -59,6 +59,9 @@ pub enum Error {
     /// The call would move memory that is anchored or adopted.
     #[error("the memory is anchored or adopted, and cannot move")]
     Anchored,
+    /// A stream cannot be unregistered yet.
+    #[error("a block, workspace or capture is still on the stream")]
+    StreamInUse,
     /// A `try_` call would have had to wait. Try again once this fence has passed.
     #[error("queued work is still using the memory")]
     WouldBlock(crate::Fence),

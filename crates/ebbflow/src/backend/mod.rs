@@ -156,6 +156,10 @@ pub(crate) trait Backend: Send + Sync {
     /// A number that no other stream ever has. Not allowed while `stream` captures.
     fn stream_id(&self, stream: RawStream) -> Result<u64>;
     fn capture_state(&self, stream: RawStream) -> Result<CaptureState>;
+    /// The id of a stream that no capture affects, as cheaply as it can be had.
+    fn running_stream_id(&self, stream: RawStream) -> Result<Option<u64>> {
+        (self.capture_state(stream)? == CaptureState::None).then(|| self.stream_id(stream)).transpose()
+    }
 
     fn create_event(&self) -> Result<RawEvent>;
     fn destroy_event(&self, event: RawEvent) -> Result<()>;

@@ -46,6 +46,11 @@ impl StreamKey {
         Self(self.0 << 8 >> 8 | u64::from(library) << 56)
     }
 
+    /// The key of the same stream once it is [strict](Stream::strict).
+    pub fn of_library(self, library: NonZeroU8) -> Self {
+        self.with_library(library.get())
+    }
+
     /// The key of the stream itself, whichever library uses it.
     pub fn plain(self) -> Self {
         self.with_library(0)
@@ -104,6 +109,12 @@ impl Device {
     /// The stream that always exists: on CUDA, the legacy default stream. Does not block.
     pub fn default_stream(&self) -> Stream {
         Stream::new(self, 0, StreamKey::kept(self.shared.id), Life::Kept(Box::new(())))
+    }
+
+    /// The key that a borrowed handle stands for right now, unless a capture or a failure needs a closer look.
+    pub(crate) fn peek_at_stream(&self, raw: RawStream) -> Option<StreamKey> {
+        let id = (!self.is_capturing()).then(|| self.call(|backend| backend.running_stream_id(raw)))?;
+        id.ok().flatten().map(StreamKey::from_driver)
     }
 }
 

@@ -31,7 +31,7 @@ pub fn device(context: &Arc<CudaContext>) -> Result<Device> {
         return Device::cuda(context.ordinal() as u32);
     }
     // SAFETY: cudarc destroys the context only when the last reference goes.
-    unsafe { cuda::adopted::device(context.cu_device(), context.cu_ctx() as usize, context.clone()) }
+    unsafe { cuda::registry::adopted(context.cu_device(), context.cu_ctx() as usize, context.clone()) }
 }
 
 /// Adopts `stream`, and gives the same stream every time. Does not block.

@@ -5,12 +5,22 @@ use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
 use std::sync::{LockResult, TryLockError, TryLockResult};
 
-pub use shuttle::sync::{Condvar, Mutex, MutexGuard, RwLockReadGuard, RwLockWriteGuard, atomic};
+pub use shuttle::sync::{Condvar, Mutex, MutexGuard, RwLockReadGuard, RwLockWriteGuard, atomic, mpsc};
 pub use shuttle::{thread, thread_local};
 
 thread_local! {
     static HAS_SPIN_LOCK: Cell<bool> = Cell::new(false);
 }
+
+/// Each schedule gets a fresh value, which like a static is never dropped.
+macro_rules! process_wide {
+    ($name:ident: $type:ty = $value:expr) => {
+        shuttle::lazy_static! {
+            static ref $name: std::mem::ManuallyDrop<$type> = std::mem::ManuallyDrop::new($value);
+        }
+    };
+}
+pub(crate) use process_wide;
 
 /// Blocks where the real one spins, so that a deadlock shows as one.
 pub struct SpinLock<T>(Mutex<T>);
@@ -27,6 +37,12 @@ impl<T> SpinLock<T> {
         let guard = SpinGuard(lock(&self.0));
         HAS_SPIN_LOCK.with(|has| has.set(true));
         guard
+    }
+
+    pub fn try_lock(&self) -> Option<SpinGuard<'_, T>> {
+        let guard = SpinGuard(self.0.try_lock().ok()?);
+        HAS_SPIN_LOCK.with(|has| has.set(true));
+        Some(guard)
     }
 }
 
@@ -50,9 +66,9 @@ impl<T> DerefMut for SpinGuard<'_, T> {
     }
 }
 
-/// Panics if this thread holds a pool's spin lock.
+/// Panics if this thread holds a spin lock.
 pub fn assert_no_spin_lock() {
-    assert!(std::thread::panicking() || !HAS_SPIN_LOCK.with(Cell::get), "a pool's spin lock is held");
+    assert!(std::thread::panicking() || !HAS_SPIN_LOCK.with(Cell::get), "a spin lock is held");
 }
 
 /// As with std's, a writer that waits holds up later readers.

@@ -7,16 +7,17 @@
 //! 3. a host pool's move lock, whose holder only tries the buffers' locks
 //! 4. a pool's quarantine
 //! 5. its remap gate
-//! 6. its spin lock, under which nothing waits or calls the driver
+//! 6. one spin lock, a pool's or the runtime's, under which nothing waits or calls the driver
 
 #[cfg(all(test, feature = "check-locks"))]
-#[path = "checked.rs"]
-mod chosen;
+mod checked;
 #[cfg(not(all(test, feature = "check-locks")))]
-#[path = "real.rs"]
-mod chosen;
+mod real;
 
-pub(crate) use chosen::*;
+#[cfg(all(test, feature = "check-locks"))]
+pub(crate) use checked::*;
+#[cfg(not(all(test, feature = "check-locks")))]
+pub(crate) use real::*;
 pub(crate) use std::sync::{Arc, OnceLock, PoisonError, TryLockError, Weak};
 
 /// Locks a mutex whose data stays consistent even if a holder panicked.

@@ -3,16 +3,15 @@
 use super::forecast::Hint;
 use super::guards::{Claim, DeviceGuard, HostGuard, HostRead, HostWrite};
 use super::memory::Memory;
+use super::residents::Residents;
 use super::side::Place;
 use super::state::State;
 use super::{Access, Shared, Synced, waiting};
-use crate::sync::thread;
 use crate::{Pool, Result, Stream};
 use bytemuck::Pod;
 use std::borrow::Cow;
 use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
-use std::time::Duration;
 
 type Bounds = (Bound<usize>, Bound<usize>);
 
@@ -175,28 +174,22 @@ impl<T: Pod> Synced<T> {
         needs: fn(&State, &Stream) -> bool,
         action: impl FnOnce(&mut State) -> Result<R>,
     ) -> Result<R> {
-        /// How often to pause for another thread's allocation. It is bounded, since that may be waiting for us.
-        const MOST_PAUSES: usize = 200;
         let mut state = self.lock()?;
         if let Place::Device(pool, stream) = place
             && needs(&state, stream)
         {
             let this = state.this.clone();
-            state.allocating += 1;
             drop(state);
+            let residents = Residents::of(pool, false)?;
+            let ticket = residents.allocating.begin(&self.state);
             let memory = Memory::on_device(pool, (self.len * size_of::<T>(), align_of::<T>()), stream, &this);
-            state = self.lock()?;
-            state.allocating -= 1;
-            // Another thread may have taken the last of the memory for this same side.
-            for _ in 0..MOST_PAUSES {
-                if memory.is_ok() || state.allocating == 0 || !needs(&state, stream) {
-                    break;
-                }
-                drop(state);
-                thread::yield_now();
-                thread::sleep(Duration::from_micros(100));
-                state = self.lock()?;
+            // With memory, the attempt ends under the lock, so that those who wait for it find the side there.
+            let ticket = memory.is_ok().then_some(ticket);
+            if ticket.is_none() {
+                residents.allocating.wait_for_others(&self.state);
             }
+            state = self.lock()?;
+            drop(ticket);
             state.spare =
                 memory.map(Some).or_else(|error| if needs(&state, stream) { Err(error) } else { Ok(None) })?;
         }

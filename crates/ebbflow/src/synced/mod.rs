@@ -1,6 +1,7 @@
 //! One array with copies on the host and on devices. `docs/synced.md` is its manual.
 
 mod access;
+mod allocating;
 mod compact;
 mod forecast;
 mod guards;
@@ -126,7 +127,6 @@ impl<T: Pod> Synced<T> {
             forecast: Default::default(),
             retired_uses: Default::default(),
             spare: None,
-            allocating: 0,
         };
         Ok(Self { state: Arc::new_cyclic(|this| StateLock::new(state(this))), len, _values: PhantomData })
     }

@@ -1,6 +1,7 @@
 //! The synced buffers that have a side in one pool, which is whom the pool asks for room.
 
 use super::Shared;
+use super::allocating::Allocating;
 use super::lock::StateLock;
 use super::side::Side;
 use super::state::State;
@@ -16,6 +17,7 @@ pub(super) struct Residents {
     pub device: Device,
     /// Whether the pool holds host sides, which the host itself moves and which have nowhere to spill to.
     pub on_host: bool,
+    pub allocating: Allocating,
     buffers: Mutex<Slab<Weak<StateLock>>>,
     departures: AtomicU64,
     /// One stream for each direction, so that they overlap each other and the caller's work.
@@ -58,8 +60,8 @@ impl Unguarded<'_> {
 
 impl Residents {
     pub fn of(pool: &Pool, on_host: bool) -> Result<Arc<Self>> {
-        let (device, (buffers, departures, inbound, outbound)) = (pool.device(), Default::default());
-        pool.reclaimer(|| Self { device: device.clone(), on_host, buffers, departures, inbound, outbound })
+        let (device, (allocating, buffers, departures, inbound, outbound)) = (pool.device(), Default::default());
+        pool.reclaimer(|| Self { device: device.clone(), on_host, allocating, buffers, departures, inbound, outbound })
     }
 
     pub fn enrol(self: Arc<Self>, buffer: &Weak<StateLock>) -> Enrolment {
@@ -118,5 +120,9 @@ impl Reclaimer for Residents {
 
     fn departures(&self) -> u64 {
         self.departures.load(Relaxed)
+    }
+
+    fn set_in_handler(&self, is_in_handler: bool) {
+        self.allocating.set_in_handler(is_in_handler);
     }
 }

@@ -45,8 +45,6 @@ pub(super) struct State {
     pub retired_uses: Uses,
     /// Device memory that the holder of the lock allocated before taking it.
     pub spare: Option<Memory>,
-    /// Threads that are allocating such memory.
-    pub allocating: usize,
 }
 
 impl State {

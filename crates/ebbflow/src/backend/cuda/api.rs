@@ -90,6 +90,8 @@ functions! {
     cuDeviceGetPCIBusId(*mut c_char, c_int, c_int);
     cuDeviceTotalMem_v2(*mut usize, c_int);
     cuDevicePrimaryCtxRetain(*mut Handle, c_int);
+    cuDevicePrimaryCtxRelease_v2(c_int);
+    cuDevicePrimaryCtxGetState(c_int, *mut c_uint, *mut c_int);
     cuCtxGetCurrent(*mut Handle);
     cuCtxGetDevice(*mut c_int);
     cuCtxPushCurrent_v2(Handle);

@@ -2,11 +2,10 @@
 
 use super::api::{Api, Handle, driver};
 use super::context::{self, Context};
-use super::{Cuda, Owner, paging};
-use crate::backend::{PageFeatures, lock};
-use crate::sync::{Arc, Mutex};
-use crate::{Device, DeviceInfo, DeviceKind, Error, Result};
-use std::collections::BTreeMap;
+use super::{Cuda, paging};
+use crate::backend::PageFeatures;
+use crate::sync::Arc;
+use crate::{Device, DeviceInfo, DeviceKind, Result};
 use std::ffi::{CStr, c_int};
 
 const IS_INTEGRATED: c_int = 18;
@@ -24,36 +23,16 @@ pub(crate) fn count() -> Result<u32> {
     Ok(count as u32)
 }
 
-/// The one [`Device`] for a GPU's primary context, so that all its pools know of each other.
-pub(crate) fn primary(ordinal: u32) -> Result<Device> {
-    static OPEN: Mutex<BTreeMap<u32, Device>> = Mutex::new(BTreeMap::new());
-    let (api, count) = (Api::get()?, count()?);
-    if ordinal >= count {
-        return Err(Error::Unavailable(format!("no device cuda:{ordinal}: the driver sees {count}")));
-    }
-    let mut open = lock(&OPEN);
-    if let Some(device) = open.get(&ordinal) {
-        return Ok(device.clone());
-    }
-    let mut device = 0;
-    // SAFETY: writes one integer.
-    unsafe { driver!(api, cuDeviceGet(&mut device, ordinal as c_int)) }?;
-    let device = describe(api, device, None, None)?;
-    open.insert(ordinal, device.clone());
-    Ok(device)
-}
-
-pub(crate) fn current() -> Result<Device> {
-    let api = Api::get()?;
+/// The GPU of the calling thread's context, if it has one.
+pub(crate) fn current_ordinal() -> Result<Option<u32>> {
+    let (api, mut device) = (Api::get()?, 0);
     api.check_running()?;
-    let handle = context::current(api)?;
-    if handle == 0 {
-        return Err(Error::InvalidArgument("this thread has no current CUDA context".into()));
+    if context::current(api)? == 0 {
+        return Ok(None);
     }
-    let mut device = 0;
     // SAFETY: writes one integer.
     unsafe { driver!(api, cuCtxGetDevice(&mut device)) }?;
-    describe(api, device, Some(handle), None)
+    Ok(Some(device as u32))
 }
 
 /// The NUMA node of the GPU's PCI slot, where the system says. With no node it says -1.
@@ -65,12 +44,7 @@ pub(super) fn host_node(api: &Api, device: c_int) -> Option<u32> {
     std::fs::read_to_string(format!("/sys/bus/pci/devices/{slot}/numa_node")).ok()?.trim().parse().ok()
 }
 
-pub(super) fn describe(
-    api: &'static Api,
-    device: c_int,
-    context: Option<Handle>,
-    owner: Option<Owner>,
-) -> Result<Device> {
+pub(super) fn describe(api: &'static Api, device: c_int, context: Option<Handle>) -> Result<Device> {
     let has = |attribute| {
         let mut value = 0;
         // SAFETY: writes one integer. An old driver refuses attributes that it does not know.
@@ -106,6 +80,5 @@ pub(super) fn describe(
         reads_pinned: has(READS_PINNED_IN_PLACE),
         context: Context::new(api, device, context),
         kernels: Default::default(),
-        _owner: owner,
     })))
 }

@@ -3,8 +3,6 @@
 //! Stream and event handles are valid by construction: ebbflow made them, or the caller vouched for them
 //! in an `unsafe` constructor.
 
-#[cfg(feature = "cudarc")]
-pub(crate) mod adopted;
 mod api;
 mod callbacks;
 mod context;
@@ -14,26 +12,24 @@ mod kernels;
 mod paging;
 mod pinning;
 mod ranges;
+pub(crate) mod registry;
 
-pub(super) use discover::{count, current, primary};
+pub(super) use discover::{count, current_ordinal};
 
 use super::host::memory::{self, pointer};
 use super::{Backend, CaptureState, HostJob, PageFeatures, Paging, RawEvent, RawStream, Work};
 use crate::{DeviceInfo, Error, Result};
 use api::{CAPTURE_IMPLICIT, NOT_READY, PEER_ACCESS_ALREADY_ENABLED, driver};
 use context::Context;
-use std::any::Any;
 use std::ffi::{c_int, c_uint};
 use std::ptr::null_mut;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
 
 const NON_BLOCKING_STREAM: c_uint = 1;
 const UNTIMED_EVENT: c_uint = 2;
 const CAPTURE_ACTIVE: c_int = 1;
 const ALIGNMENT: u64 = 512;
-
-type Owner = Arc<dyn Any + Send + Sync>;
 
 struct Cuda {
     info: DeviceInfo,
@@ -47,8 +43,6 @@ struct Cuda {
     reads_pinned: bool,
     context: Context,
     kernels: kernels::Kernels,
-    /// Keeps an adopted context alive.
-    _owner: Option<Owner>,
 }
 
 impl Backend for Cuda {
@@ -126,6 +120,19 @@ impl Backend for Cuda {
         // SAFETY: the stream is valid, and the call writes one integer.
         unsafe { driver!(context.api, cuStreamGetId(stream, &mut id)) }?;
         Ok(id)
+    }
+
+    /// Neither call needs the context entered, which would cost three more.
+    fn running_stream_id(&self, stream: RawStream) -> Result<Option<u64>> {
+        let (api, mut status, mut id) = (self.context.api, 0, 0);
+        api.check_running()?;
+        // SAFETY: the stream is valid, and each call writes one integer.
+        unsafe {
+            if driver!(api, cuStreamIsCapturing(stream, &mut status) or CAPTURE_IMPLICIT)? != 0 || status != 0 {
+                return Ok(None);
+            }
+            driver!(api, cuStreamGetId(stream, &mut id)).map(|_| Some(id))
+        }
     }
 
     fn capture_state(&self, stream: RawStream) -> Result<CaptureState> {

@@ -1,8 +1,9 @@
-//! Where the crate's higher layers attach to a pool: recordings, host pools and synced buffers.
+//! Where the crate's higher layers attach to a pool: recordings, host pools, synced buffers and the runtime.
 
 use super::Pool;
+use crate::backend::stream::StreamKey;
 use crate::pool::books::{Heaps, Scope};
-use crate::pool::engine::{Holdback, MoveLock, Observer, Reclaimer};
+use crate::pool::engine::{Holdback, Mark, MoveLock, Observer, Reclaimer};
 use crate::pool::pack::{self, Movable, MoveBudget};
 use crate::sync::{Arc, Weak};
 use crate::{Device, Result, Stream};
@@ -26,6 +27,15 @@ impl Pool {
     /// The pool's reclaimer, which `make` gives if there is none yet.
     pub(crate) fn reclaimer<R: Reclaimer>(&self, make: impl FnOnce() -> R) -> Result<Arc<R>> {
         self.engine()?.hooks().reclaimer_or(make)
+    }
+
+    pub(crate) fn peek_at_stream(&self, raw: usize) -> Option<StreamKey> {
+        self.engine().ok()?.device().peek_at_stream(raw)
+    }
+
+    /// The half of [`Block::mark_used_on`](crate::Block::mark_used_on) that may call the driver.
+    pub(crate) fn mark_for(&self, stream: &Stream) -> Result<Mark> {
+        self.engine()?.mark_for(stream)
     }
 
     pub(crate) fn lock_moves(&self) -> Result<MoveLock<'_>> {

@@ -2,12 +2,14 @@
 
 use super::config::bytes_of;
 use super::{Arena, Config};
+use crate::backend::stream::StreamKey;
 use crate::pool::books::{Heaps, MAIN_ARENA, Mode, Policy, Scope};
 use crate::pool::debug::{Debug, Finding};
 use crate::pool::engine::{Block, Engine, Hook, Inspector, OpenEngine, PoolCell, Verdict, Wanted};
 use crate::sync::Arc;
 use crate::{Amount, Device, Error, OutOfMemory, Result, Stream};
 use std::fmt;
+use std::sync::atomic::AtomicU32;
 
 struct Shared {
     engine: OpenEngine,
@@ -67,15 +69,19 @@ impl Pool {
     #[inline(always)]
     #[track_caller]
     pub fn alloc(&self, bytes: u64, stream: &Stream) -> Result<Block> {
-        // This is zero, and so falls through, both for no bytes and for a size that wraps.
-        let len = bytes.wrapping_add(self.mask) & !self.mask;
-        if len != 0
-            && let Some(block) = self.cell.try_hit(stream, bytes, len)
-        {
+        if let Some(block) = self.try_hit(bytes, stream.key(), stream.lane_hint()) {
             return Ok(block);
         }
         // Unpacking keeps a hit's block in registers: it would otherwise share this result's place in memory.
         Ok(self.alloc_slowly(bytes, 1, stream)?.repack())
+    }
+
+    /// The quick path alone.
+    #[inline(always)]
+    pub(crate) fn try_hit(&self, bytes: u64, stream: StreamKey, lane_hint: &AtomicU32) -> Option<Block> {
+        // This is zero both for no bytes and for a size that wraps.
+        let len = bytes.wrapping_add(self.mask) & !self.mask;
+        if len == 0 { None } else { self.cell.try_hit(stream, lane_hint, bytes, len) }
     }
 
     /// Like [`Pool::alloc`], at a multiple of `alignment`, which is a power of two. Every block is aligned to

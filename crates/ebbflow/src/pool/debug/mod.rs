@@ -96,11 +96,13 @@ impl Inspector for Debug {
 
     /// Takes a freed block into quarantine, and leaves an empty one in its place. `last_user` is valid now.
     fn hold(&self, engine: &Engine, block: &mut Block, entry: usize, last_user: Option<&Stream>) {
-        let Some(entry) = lock(&self.ledger).live.try_remove(entry) else { return };
+        let Some(mut entry) = lock(&self.ledger).live.try_remove(entry) else { return };
         if entry.range.guard == 0 || !block.can_move() {
             return;
         }
         let poisoned = self.poison(engine, block, &entry, last_user).ok();
+        // Its owner may want the stream back before the block leaves the quarantine.
+        entry.stream = None;
         let held = Held::new(block.take_as_freed(), entry, poisoned);
         lock(&self.ledger).freed.push(held);
         let is_closed = engine.lock().account().is_closed();
@@ -119,7 +121,8 @@ impl Inspector for Debug {
 impl Debug {
     /// Queues the poison after all use of the block, and returns a fence after that.
     fn poison(&self, engine: &Engine, block: &Block, entry: &Entry, last_user: Option<&Stream>) -> Result<Fence> {
-        let _awake = engine.remapping();
+        // A free does not wait for another thread's sleep. The block then goes without poison.
+        let _awake = engine.try_remapping().ok_or(Error::PagesDropped)?;
         if self.device.is_capturing() || !block.can_move() {
             return Err(Error::Capturing("poisoning"));
         }

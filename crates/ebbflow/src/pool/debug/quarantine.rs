@@ -5,7 +5,7 @@ use super::{Debug, Entry};
 use crate::backend::lock;
 use crate::pool::engine::{Block, Engine};
 use crate::size::MIB;
-use crate::{Fence, Result};
+use crate::{Error, Fence, Result};
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
@@ -26,7 +26,8 @@ pub(super) struct Held {
 
 impl Held {
     pub fn new(mut block: Block, entry: Entry, poisoned: Option<Fence>) -> Self {
-        if poisoned.is_none() {
+        // A mark would keep its stream.
+        if poisoned.is_none() || block.is_marked() {
             block.mark_used_everywhere();
         }
         Self { block, entry, is_poisoned: poisoned.is_some(), done: poisoned }
@@ -44,14 +45,15 @@ pub(super) struct Quarantine {
 }
 
 impl Debug {
-    /// Runs `check` and reports its faults, unless a sleep may have taken the entry's bytes away.
+    /// Runs `check` and reports its faults, unless a sleep may have taken the entry's bytes away. Fails if one is
+    /// under way and it may not `wait`.
     fn look<F: IntoIterator<Item = (super::Misuse, i64)>>(
         &self,
-        engine: &Engine,
+        (engine, wait): (&Engine, bool),
         (probe, entry): (&mut Option<Probe>, &Entry),
         check: impl FnOnce(&Probe) -> Result<F>,
     ) -> Result<()> {
-        let _awake = engine.remapping();
+        let _awake = if wait { engine.remapping() } else { engine.try_remapping().ok_or(Error::PagesDropped)? };
         if engine.lock().account().counts().sleeps != entry.sleeps {
             return Ok(());
         }
@@ -86,7 +88,7 @@ impl Debug {
                 continue;
             }
             // SAFETY: the block is still ours, and the fence came after its guards.
-            self.look(engine, (probe, &held.entry), |probe| unsafe { probe.check_guards(held.entry.range) })?;
+            self.look((engine, wait), (probe, &held.entry), |probe| unsafe { probe.check_guards(held.entry.range) })?;
             *resting_bytes += held.entry.range.bytes;
             resting.extend(pending.pop_front());
         }
@@ -102,8 +104,8 @@ impl Debug {
         {
             if held.is_poisoned {
                 // SAFETY: the block is still ours, and its fence came after the poison.
-                let looked =
-                    self.look(engine, (probe, &held.entry), |probe| unsafe { probe.check_poison(held.entry.range) });
+                let looked = self
+                    .look((engine, all), (probe, &held.entry), |probe| unsafe { probe.check_poison(held.entry.range) });
                 // A check that failed halfway may still be reading.
                 looked.inspect_err(|_| held.block.mark_used_everywhere())?;
             }
@@ -123,7 +125,7 @@ impl Debug {
             if entry.ready.as_ref().map_or(Ok(false), Fence::has_passed)? {
                 // SAFETY: the guards are in place. Writing them anew reports each fault once.
                 let check = |probe: &Probe| unsafe { probe.check_and_mend_guards(entry.range) };
-                self.look(engine, (&mut quarantine.probe, &entry), check)?;
+                self.look((engine, true), (&mut quarantine.probe, &entry), check)?;
             }
         }
         Ok(())

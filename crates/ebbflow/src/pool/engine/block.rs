@@ -20,6 +20,15 @@ pub(super) struct Detail {
     pub note: Option<Box<Note>>,
 }
 
+/// A stream that a block can be marked with.
+pub(crate) struct Mark(StreamRef);
+
+impl Engine {
+    pub fn mark_for(&self, stream: &Stream) -> Result<Mark> {
+        self.identify(stream).map(Mark)
+    }
+}
+
 /// Where a block lies in the driver's allocation, for APIs that take a buffer and an offset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -100,12 +109,14 @@ impl Block {
     /// Ordering that work after the allocation is up to the caller. Does not block.
     pub fn mark_used_on(&mut self, stream: &Stream) -> Result<()> {
         let Some(engine) = self.engine()? else { return Ok(()) };
-        let user = engine.identify(stream)?;
+        engine.mark_for(stream).map(|mark| self.add_mark(mark))
+    }
+
+    pub(crate) fn add_mark(&mut self, Mark(user): Mark) {
         let marks = &mut self.detail.get_or_insert_default().marks;
         if marks.iter().all(|mark| mark.key != user.key) {
             marks.push(user);
         }
-        Ok(())
     }
 
     /// Says that work on any stream may use the block, so that a free waits for them all. Does not block.

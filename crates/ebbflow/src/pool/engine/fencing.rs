@@ -122,13 +122,12 @@ impl Engine {
         self.wait_for_frees()
     }
 
-    /// Fences what has been freed on a kept stream, and lets go of the stream.
+    /// Fences what has been freed on a kept stream, and lets go of the stream even if that fails.
     pub fn forget_stream(&self, stream: &Stream) -> Result<()> {
-        if self.lock().outstanding(Scope::Everything).contains_key(&stream.key()) {
-            self.fence(&[stream.key()], None, Blocking::Never)?;
-        }
+        let is_outstanding = self.lock().outstanding(Scope::Everything).contains_key(&stream.key());
+        let fenced = if is_outstanding { self.fence(&[stream.key()], None, Blocking::Never) } else { Ok(()) };
         let kept = self.lock().timelines_mut().take_stream(stream.key());
         drop(kept);
-        Ok(())
+        fenced
     }
 }

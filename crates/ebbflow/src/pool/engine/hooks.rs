@@ -78,6 +78,8 @@ pub(crate) trait Reclaimer: Any + Send + Sync {
     fn spill(&self, bytes: ToSpill, heir: Option<&Stream>) -> Result<bool>;
     /// How many of its blocks have been freed so far.
     fn departures(&self) -> u64;
+    /// The calling thread is entering or leaving the out-of-memory handlers.
+    fn set_in_handler(&self, is_in_handler: bool);
 }
 
 /// What an out-of-memory handler wants done.
@@ -201,7 +203,9 @@ impl Hooks {
             return Ok(false);
         }
         let handlers: Vec<Arc<Handler>> = lock(&self.handlers).iter().filter_map(Weak::upgrade).collect();
+        self.reclaimer().inspect(|reclaimer| reclaimer.set_in_handler(true));
         let retry = catch_unwind(AssertUnwindSafe(|| handlers.iter().any(|handler| handler(report) == Verdict::Retry)));
+        self.reclaimer().inspect(|reclaimer| reclaimer.set_in_handler(false));
         IN_HANDLER.with(|inside| inside.set(false));
         retry.map_err(|panic| {
             let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());

@@ -18,6 +18,7 @@ mod report;
 mod requests;
 
 pub(super) use arenas::ArenaPin;
+pub(crate) use block::Mark;
 pub use block::{Block, Region};
 pub(super) use cell::{Locked, PoolCell};
 #[cfg(any(feature = "trace", all(test, feature = "check-locks")))]
@@ -110,6 +111,11 @@ impl Engine {
     /// Keeps the gate from being shut, and so arenas from falling asleep or waking.
     pub fn remapping(&self) -> RwLockReadGuard<'_, ()> {
         self.remap_gate.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The same, unless that would have to wait, as for a sleep.
+    pub fn try_remapping(&self) -> Option<RwLockReadGuard<'_, ()>> {
+        self.remap_gate.try_read().ok()
     }
 
     /// Shuts the gate: waits for other threads to finish mapping and releasing, and keeps them from starting.

@@ -5,18 +5,17 @@
 use super::block::Block;
 use super::cell::{Locked, PoolCell};
 use super::freeing::after_free;
-use crate::Stream;
 use crate::backend::stream::StreamKey;
 use crate::pool::books::{Class, LaneAndClass};
 use ebbflow_base::fit::NodeId;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 impl PoolCell {
     /// A block of `bytes` that take up `len`, if one hole of the stream's own will do. `len` is not zero.
     #[inline(always)]
-    pub fn try_hit(&'static self, stream: &Stream, bytes: u64, len: u64) -> Option<Block> {
-        let at = LaneAndClass::new(stream.lane_hint().load(Relaxed) as usize, Class::of(len));
-        let (node, address) = self.hit(at, stream.key(), bytes, len);
+    pub fn try_hit(&'static self, stream: StreamKey, hint: &AtomicU32, bytes: u64, len: u64) -> Option<Block> {
+        let at = LaneAndClass::new(hint.load(Relaxed) as usize, Class::of(len));
+        let (node, address) = self.hit(at, stream, bytes, len);
         (node != NodeId::NONE).then(|| Block::plain(self, address, bytes, node, at))
     }
 

@@ -34,6 +34,8 @@ fn a_pool_works_in_the_callers_own_context_whichever_is_current() {
         // SAFETY: the context is destroyed last.
         let device = unsafe { Device::cuda_current() }.unwrap();
         assert_ne!(device, primary);
+        // SAFETY: as above.
+        assert_eq!(unsafe { Device::cuda_current() }.unwrap(), device);
         for settings in ["", "mode=chunks"] {
             let (pool, [stream]) = (pool(&device, settings), streams(&device));
             let block = pool.alloc(8 * MIB, &stream).unwrap();
@@ -51,4 +53,12 @@ fn a_pool_works_in_the_callers_own_context_whichever_is_current() {
         destroy_context(own);
     });
     thread.join().unwrap();
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_primary_context_is_one_device_however_it_is_found() {
+    let primary = open();
+    // SAFETY: the primary context is never released.
+    assert_eq!(unsafe { Device::cuda_current() }.unwrap(), primary);
 }

@@ -3,7 +3,7 @@
 use super::{PAGE, Rig, explore, race};
 use crate::backend::lock;
 use crate::sync::Mutex;
-use crate::{Config, HostPool, Stream, Synced};
+use crate::{Config, HostPool, Stream, Synced, Verdict};
 
 /// Only this many bytes of an array are used, which keeps copies short.
 const USED: usize = 16;
@@ -62,6 +62,39 @@ fn an_array_that_another_thread_looks_at_is_still_spilled() {
             let look = || (0..20).for_each(|_| assert!(!array.0.is_anchored()));
             race(&[&|| rig.churn(&[PAGE], 2), &look, &|| assert!(host.compact(None).is_ok())]);
             array.read_on_host();
+        });
+    });
+}
+
+#[test]
+fn threads_that_want_the_same_side_share_the_last_memory() {
+    explore(&["limit=2M"], |rig| {
+        rig.with_host(|host, _| {
+            let mut data = Synced::new(host, PAGE as usize).unwrap();
+            data.overwrite(..USED).unwrap().fill(1);
+            let array = Array(data, 1);
+            race(&[&|| rig.read(&[&array]), &|| rig.read(&[&array]), &|| rig.read(&[&array])]);
+        });
+    });
+}
+
+#[test]
+fn nobody_waits_for_a_thread_whose_handler_waits_for_them() {
+    explore(&["limit=2M"], |rig| {
+        rig.with_host(|host, stream| {
+            let (data, _all) = (Synced::<u8>::new(host, USED).unwrap(), rig.alloc(PAGE, stream, 1));
+            let (cache, main) = (std::sync::Arc::new(Mutex::new(())), crate::sync::thread::current().id());
+            let theirs = cache.clone();
+            let _hook = rig.pool.on_out_of_memory(move |_| {
+                drop((crate::sync::thread::current().id() != main).then(|| lock(&theirs)));
+                Verdict::Pass
+            });
+            let ask = || assert!(matches!(data.read_on(.., &rig.pool, stream), Err(crate::Error::OutOfMemory(_))));
+            crate::sync::thread::scope(|scope| {
+                scope.spawn(ask);
+                let _held = lock(&cache);
+                ask();
+            });
         });
     });
 }

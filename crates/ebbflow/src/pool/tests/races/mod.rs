@@ -1,11 +1,12 @@
 //! Threads that race on the simulator, in schedules that shuttle chooses. `scripts/test-locks` runs them.
 //!
-//! A deadlock fails a test, and so does a driver call under the spin lock. Each race leaves enough memory for all of
-//! its requests, so running out fails it too.
+//! A deadlock fails a test, and so does a driver call or another lock under a spin lock. Each race leaves enough
+//! memory for all of its requests, so running out fails it too.
 
 mod arrays;
 mod blocks;
 mod endings;
+mod runtime;
 mod watched;
 
 use crate::sim::{Sim, SimConfig};

@@ -6,9 +6,8 @@
 mod cpp;
 pub mod table;
 
-use crate::pinned;
-use crate::runtime::{self, Counted, Gpu, Library};
-use crate::sharing::{self, Offer, Received};
+use super::sharing::{self, Offer, Received};
+use ebbflow::runtime::{self, Counted, Gpu, Library};
 use ebbflow::{Amount, Arena, Block, Capture, Export, HostBlock, Result, Stream};
 use std::cell::RefCell;
 use std::ffi::CString;
@@ -44,8 +43,6 @@ impl Drop for Users {
 
 thread_local! {
     static MESSAGE: RefCell<CString> = RefCell::default();
-    /// The lasting stream that this thread allocated on last, with its device and handle.
-    static LAST_STREAM: RefCell<Option<((u32, usize), Stream)>> = const { RefCell::new(None) };
 }
 
 /// Runs `call`, and keeps the message of an error or a panic for `last_error`.
@@ -55,8 +52,8 @@ fn guarded(call: impl FnOnce() -> Result<()>) -> Status {
         Ok(Ok(())) => return Status::Ok,
         Ok(Err(ebbflow::Error::OutOfMemory(report))) => (Status::OutOfMemory, report.to_string()),
         Ok(Err(error)) => (
-            if crate::is_out_of_memory(&error) { Status::OutOfMemory } else { Status::Failed },
-            crate::describe(&error),
+            if super::is_out_of_memory(&error) { Status::OutOfMemory } else { Status::Failed },
+            super::describe(&error),
         ),
         Err(_) => (Status::Failed, "an internal error, printed above".into()),
     };
@@ -74,32 +71,17 @@ extern "C" fn alloc(request: &Request, lease: &mut MaybeUninit<Lease>, address: 
         let gpu = Gpu::for_allocating(request.device)?;
         // SAFETY: see the module's rule.
         let arena = unsafe { request.arena.as_ref() };
-        on_stream(gpu, request, |stream| {
-            let block = match (arena, request.address) {
-                (None, _) => gpu.pool.alloc(request.bytes, stream),
-                (Some(arena), Address(0)) => arena.alloc(request.bytes, stream),
-                (Some(arena), Address(address)) => arena.alloc_at(address, request.bytes, stream),
-            }?;
-            *address = Address(block.address());
-            lease.write(Lease { users: None, _counted: gpu.count(Library::Torch, &block), block, gpu });
-            Ok(())
-        })
+        // SAFETY: see the module's rule. A borrowed stream is not used after this call.
+        let stream = unsafe { gpu.strict_stream(Library::Torch, request.stream.0, request.lasting) };
+        let block = match (arena, request.address) {
+            (None, _) => gpu.pool.alloc(request.bytes, &stream),
+            (Some(arena), Address(0)) => arena.alloc(request.bytes, &stream),
+            (Some(arena), Address(address)) => arena.alloc_at(address, request.bytes, &stream),
+        }?;
+        *address = Address(block.address());
+        lease.write(Lease { users: None, _counted: gpu.count(Library::Torch, &block), block, gpu });
+        Ok(())
     })
-}
-
-/// Calls `action` with the request's stream. A thread that stays on one stream takes no lock for it.
-#[inline]
-fn on_stream(gpu: &Gpu, request: &Request, mut action: impl FnMut(&Stream) -> Result<()>) -> Result<()> {
-    let key = (request.device, request.stream.0);
-    // SAFETY: see the module's rule. Only a lasting stream is used after this call.
-    let look_up = || unsafe { gpu.strict_stream(Library::Torch, request.stream.0, request.lasting) };
-    let remembered = |last: &RefCell<Option<_>>| {
-        // It is taken if a handler allocates in the middle of an allocation.
-        let mut last = last.try_borrow_mut().ok().filter(|_| request.lasting)?;
-        last.take_if(|(known, _)| *known != key);
-        Some(action(&last.get_or_insert_with(|| (key, look_up())).1))
-    };
-    LAST_STREAM.try_with(remembered).ok().flatten().unwrap_or_else(|| action(&look_up()))
 }
 
 extern "C" fn free(lease: &mut MaybeUninit<Lease>) {
@@ -160,10 +142,7 @@ extern "C" fn reset_peaks(device: u32) -> Status {
 }
 
 extern "C" fn trim() -> Status {
-    guarded(|| {
-        crate::graphs::catch_up();
-        runtime::open_gpus().try_for_each(|gpu| gpu.pool.trim().map(drop))
-    })
+    guarded(|| runtime::trim(None).map(drop))
 }
 
 /// Gives back the free memory of dropped arenas, and no other. Blocks the host until the work on it is done.
@@ -237,7 +216,7 @@ extern "C" fn import(
 
 extern "C" fn pin(device: u32, bytes: u64, out: &mut Option<Box<HostBlock>>, address: &mut Address) -> Status {
     guarded(|| {
-        let block = pinned::pool_for(Library::Torch, Some(device))?.alloc(bytes)?;
+        let block = runtime::pinned_pool_for(Library::Torch, Some(device))?.alloc(bytes)?;
         *address = Address(block.as_ptr().expose_provenance() as u64);
         *out = Some(Box::new(block));
         Ok(())
@@ -255,9 +234,9 @@ extern "C" fn hold_pinned_for_device(block: &mut HostBlock, device: u32) -> Stat
 }
 
 extern "C" fn pinned_held() -> u64 {
-    pinned::open_pool().map_or(0, |pool| pool.stats().held_bytes)
+    runtime::open_pinned_pool().map_or(0, |pool| pool.stats().held_bytes)
 }
 
 extern "C" fn trim_pinned() -> Status {
-    guarded(|| pinned::open_pool().map_or(Ok(()), |pool| pool.trim().map(drop)))
+    guarded(|| runtime::open_pinned_pool().map_or(Ok(()), |pool| pool.trim().map(drop)))
 }

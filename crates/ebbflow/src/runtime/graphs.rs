@@ -1,10 +1,10 @@
 //! The memory of graphs whose makers know nothing of the pool. Each has an arena for as long as the driver keeps it.
 
-use crate::runtime::{Gpu, Library, lock};
-use crate::unforked::Unforked;
-use ebbflow::{Arena, Block, Capture, Result, Stream};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
+use super::library::Library;
+use super::unforked::Unforked;
+use crate::sync::{Arc, SpinLock, process_wide};
+use crate::{Arena, Block, Capture, Error, Pool, Result, Stream};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
 /// What a graph's launches may use.
 struct Graph {
@@ -15,7 +15,7 @@ struct Graph {
 }
 
 struct UnderWay {
-    number: u64,
+    number: u32,
     witness: Stream,
     _capture: Capture,
     graph: Graph,
@@ -27,9 +27,8 @@ struct Graphs {
     captured: Vec<Graph>,
 }
 
-/// Nothing calls the driver under this lock, and so nothing is dropped under it.
-static GRAPHS: Unforked<Mutex<Graphs>> = Unforked::new();
-static CAPTURES_FOLLOWED: AtomicU64 = AtomicU64::new(0);
+process_wide!(GRAPHS: Unforked<SpinLock<Graphs>> = Unforked::new());
+static CAPTURES_FOLLOWED: AtomicU32 = AtomicU32::new(0);
 static ANY_UNDER_WAY: AtomicBool = AtomicBool::new(false);
 static ANY_GONE: AtomicBool = AtomicBool::new(false);
 
@@ -42,16 +41,17 @@ pub struct Announcement {
 }
 
 impl Announcement {
-    /// For a capture that is about to begin on `gpu`, which `arena` is of.
-    pub fn new(gpu: &Gpu, arena: Arena) -> Result<Self> {
-        Self::with_witness(arena, gpu.pool.device().create_stream()?)
+    /// For a capture that is about to begin on the device of `pool`, which `arena` is of. Blocks as
+    /// [`Arena::begin_capture`] does.
+    pub fn new(pool: &Pool, arena: Arena) -> Result<Self> {
+        Self::with_witness(arena, pool.device().create_stream()?)
     }
 
     fn with_witness(arena: Arena, witness: Stream) -> Result<Self> {
         Ok(Self { capture: arena.begin_capture(Some(&witness))?, arena, witness })
     }
 
-    /// For once the capture has begun on `stream`. The announcement then ends with it.
+    /// For once the capture has begun on `stream`. The announcement then ends with it. Does not block.
     pub fn follow(self, stream: &Stream) -> Result<()> {
         self.witness.join_capture(stream)?;
         self.tie_to_graph()
@@ -59,14 +59,14 @@ impl Announcement {
 
     fn tie_to_graph(self) -> Result<()> {
         let Self { capture, arena, witness } = self;
-        let graphs = GRAPHS.get()?.unwrap_or_else(|| GRAPHS.set(Mutex::default()));
+        let graphs = GRAPHS.get()?.unwrap_or_else(|| GRAPHS.set(SpinLock::new(Graphs::default())));
         let is_gone = Arc::new(AtomicBool::new(false));
         let graph = Graph { _arena: arena, inputs: Vec::new(), is_gone: is_gone.clone() };
         witness.run_after_graph(move || {
             is_gone.store(true, SeqCst);
             ANY_GONE.store(true, SeqCst);
         })?;
-        let mut graphs = lock(graphs);
+        let mut graphs = graphs.lock();
         let number = CAPTURES_FOLLOWED.fetch_add(1, SeqCst);
         graphs.under_way.push(UnderWay { number, witness, _capture: capture, graph });
         ANY_UNDER_WAY.store(true, SeqCst);
@@ -74,28 +74,42 @@ impl Announcement {
     }
 }
 
-/// Follows a capture that `stream` turns out to be in already.
-pub fn follow_late(gpu: &Gpu, library: Library, stream: &Stream) -> Result<()> {
+/// Calls `alloc`, and again if `stream` turns out to be in a capture, which is followed from then on.
+pub(super) fn following(
+    pool: &Pool,
+    library: Library,
+    stream: &Stream,
+    alloc: impl Fn() -> Result<Block>,
+) -> Result<Block> {
+    match alloc() {
+        Err(Error::Capturing(_)) if stream.is_capturing()? => follow_late(pool, library, stream).and_then(|()| alloc()),
+        result => result,
+    }
+}
+
+fn follow_late(pool: &Pool, library: Library, stream: &Stream) -> Result<()> {
     // Announcing fences earlier frees, but the pool sees that a strict stream is capturing, and spares the capture.
-    let witness = gpu.pool.device().create_stream()?.strict(library.number());
+    let witness = pool.device().create_stream()?.strict(library.number());
     witness.join_capture(stream)?;
-    Announcement::with_witness(gpu.pool.arena()?, witness)?.tie_to_graph()
+    Announcement::with_witness(pool.arena()?, witness)?.tie_to_graph()
 }
 
 /// Tells which captures begin later than now.
-pub fn now() -> u64 {
+#[inline(always)]
+pub(super) fn now() -> u32 {
     CAPTURES_FOLLOWED.load(SeqCst)
 }
 
 /// Frees a block that was allocated at `born`, or leaves that to the graphs whose capture has begun since and is
 /// still under way: they may have recorded its address.
-pub fn free(block: Block, born: u64) {
+#[inline]
+pub(super) fn free(block: Block, born: u32) {
     if born == now() || !ANY_UNDER_WAY.load(SeqCst) {
         return;
     }
     catch_up();
     let (Some(graphs), block) = (GRAPHS.own(), Arc::new(block)) else { return };
-    for capture in lock(graphs).under_way.iter_mut().filter(|capture| capture.number >= born) {
+    for capture in graphs.lock().under_way.iter_mut().filter(|capture| capture.number >= born) {
         capture.graph.inputs.push(block.clone());
     }
 }
@@ -103,20 +117,26 @@ pub fn free(block: Block, born: u64) {
 /// Takes back the announcements of captures that have ended, and frees the memory of graphs that are gone. May block.
 #[inline]
 pub fn catch_up() {
-    if ANY_UNDER_WAY.load(SeqCst) || ANY_GONE.load(SeqCst) {
+    if is_behind() {
         GRAPHS.own().into_iter().for_each(look);
     }
 }
 
+/// Whether [`catch_up`] may have anything to do.
+#[inline(always)]
+pub(super) fn is_behind() -> bool {
+    ANY_UNDER_WAY.load(SeqCst) || ANY_GONE.load(SeqCst)
+}
+
 #[cold]
-fn look(graphs: &Mutex<Graphs>) {
-    let mut ended: Vec<_> = lock(graphs).under_way.iter().map(|each| (each.number, each.witness.clone())).collect();
+fn look(graphs: &SpinLock<Graphs>) {
+    let mut ended: Vec<_> = graphs.lock().under_way.iter().map(|each| (each.number, each.witness.clone())).collect();
     // If the driver does not answer, the next call asks again.
     ended.retain(|(_, witness)| matches!(witness.is_capturing(), Ok(false)));
     if !ANY_GONE.swap(false, SeqCst) && ended.is_empty() {
         return;
     }
-    let mut locked = lock(graphs);
+    let mut locked = graphs.lock();
     let Graphs { under_way, captured } = &mut *locked;
     let mut announcements = Vec::new();
     for each in under_way.extract_if(.., |each| ended.iter().any(|(number, _)| *number == each.number)) {

@@ -2,7 +2,7 @@
 
 use super::Lease;
 use super::cpp::{Cpp, named, room_for, shared_struct, shared_table};
-use crate::sharing::Received;
+use crate::bridge::sharing::Received;
 use ebbflow::{Arena, Capture, HostBlock};
 use std::mem::MaybeUninit;
 

@@ -11,7 +11,7 @@ pub trait Cpp {
 /// Gives types the names that they have in C++.
 macro_rules! named {
     ($($type:ty = $name:literal),* $(,)?) => {$(
-        impl $crate::torch::cpp::Cpp for $type {
+        impl $crate::bridge::torch::cpp::Cpp for $type {
             fn name() -> String {
                 $name.into()
             }
@@ -65,7 +65,7 @@ macro_rules! shared_struct {
 
         impl $name {
             fn declaration() -> String {
-                $crate::torch::cpp::structure::<Self>(&[$((
+                $crate::bridge::torch::cpp::structure::<Self>(&[$((
                     format!("{} {}", <$type>::name(), stringify!($field)),
                     stringify!($field),
                     std::mem::offset_of!(Self, $field),
@@ -86,12 +86,12 @@ macro_rules! shared_table {
 
         pub static TABLE: Table = Table { size: size_of::<Table>(), $($entry: $function,)* };
 
-        $crate::torch::cpp::named!(Table = "Table");
+        $crate::bridge::torch::cpp::named!(Table = "Table");
 
         impl Table {
             fn declaration() -> String {
                 let size = (format!("{} size", usize::name()), "size", std::mem::offset_of!(Self, size));
-                $crate::torch::cpp::structure::<Self>(&[size, $({
+                $crate::bridge::torch::cpp::structure::<Self>(&[size, $({
                     let (name, arguments): (_, &[String]) = (stringify!($entry), &[$(<$argument>::name()),*]);
                     let declaration = format!("{} (*{name})({})", <$result>::name(), arguments.join(", "));
                     (declaration, name, std::mem::offset_of!(Self, $entry))

@@ -4,7 +4,7 @@
 //! starts a thread that listens on an abstract Unix socket. The string is that socket's name and a random token;
 //! a process of the same user that sends the token gets the pages.
 
-use crate::runtime::lock;
+use crate::lock;
 use ebbflow::{Device, Error, Export, Import, Result, SharedPage};
 use rustix::net::{self, RecvAncillaryMessage, RecvFlags, SendAncillaryMessage, SendFlags};
 use std::collections::BTreeMap;

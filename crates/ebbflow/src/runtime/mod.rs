@@ -1,0 +1,33 @@
+//! What a process has once, however many fronts it loads: the default pools, their caps, tags, and followed graphs.
+//!
+//! It is for ebbflow's own fronts, and is not stable. Its spin locks guard plain data: nothing waits, calls the
+//! driver, takes another lock or drops memory under one.
+#![allow(unsafe_code, reason = "fronts pass raw handles")]
+
+mod caps;
+mod frameworks;
+mod gpus;
+mod graphs;
+mod host_pools;
+mod library;
+mod outside;
+mod pointers;
+mod raw_host_pool;
+mod raw_pool;
+mod retired;
+mod streams;
+mod tags;
+mod unforked;
+
+pub use caps::{Source, configure, set_cap};
+pub use gpus::{Gpu, chosen_gpus, current_gpu, has_gpu, open_gpus, simulate, trim};
+pub use graphs::{Announcement, catch_up};
+pub use host_pools::{
+    is_pinned, open_pinned_pool, pinned_pool, pinned_pool_for, plain_pool, pool_for_synced, trim_host,
+};
+pub use library::{Counted, Library, Usage};
+pub use outside::{charge, is_capturing, refund};
+pub use raw_host_pool::RawHostPool;
+pub use raw_pool::RawPool;
+pub use retired::{UntrackedBlock, alloc_pinned, pinned_stats};
+pub use tags::TagScope;
