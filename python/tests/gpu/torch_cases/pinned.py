@@ -1,6 +1,7 @@
 """`pin_memory` on the pinned pool."""
 
 import gc
+import multiprocessing
 import os
 
 import torch
@@ -75,12 +76,19 @@ def a_graph_keeps_the_pinned_memory_that_it_copies():
 def a_forked_child_reads_it_and_the_parent_keeps_its_pages():
     tensor = pinned(4 * MIB, 3)
     view = tensor.numpy()
+    ours, theirs = multiprocessing.Pipe()
     child = os.fork()
     if child == 0:
+        theirs.send(int(view[-1]))
+        theirs.recv()
         os._exit(int(view[-1]))
+    theirs.close()
+    equal(ours.recv(), 3)
+    # The child shares the memory, as it does under PyTorch's allocator.
     view[:] = 4
+    ours.send(None)
+    equal(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), 4)
     holds(tensor.cuda(non_blocking=True), 4)
-    equal(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), 3)
 
 
 if __name__ == "__main__":
