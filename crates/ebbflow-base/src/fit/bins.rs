@@ -55,6 +55,17 @@ impl Bins {
         self.summary &= !(u64::from(*word == 0) << (bin / 64));
     }
 
+    /// The highest occupied bin that is below `bin`, which is at most [`BINS`].
+    pub fn last_below(&self, bin: usize) -> Option<usize> {
+        let last = bin.checked_sub(1)?;
+        let (index, near) = (last / 64, self.words[last / 64] & !0 >> (63 - last % 64));
+        if let Some(bit) = near.checked_ilog2() {
+            return Some(index * 64 + bit as usize);
+        }
+        let index = (self.summary & !(!0 << index)).checked_ilog2()? as usize;
+        Some(index * 64 + self.words[index].ilog2() as usize)
+    }
+
     /// The lowest occupied bin that is not below `bin`.
     #[inline(always)]
     pub fn first_from(&self, bin: usize) -> Option<usize> {

@@ -24,11 +24,16 @@ impl Fit {
         }
         for list in (0..self.lists.len() as u32).map(ListId) {
             let mut binned: Vec<Span> = self.holes(list, 0).collect();
-            binned.sort_by_key(|span| span.start);
+            let mut falling: Vec<Span> = self.largest_holes(list, 0).collect();
+            assert!(falling.is_sorted_by_key(|hole| std::cmp::Reverse(bin_of(hole.len()))));
+            [&mut binned, &mut falling].into_iter().for_each(|holes| holes.sort_by_key(|span| span.start));
+            assert_eq!(binned, falling);
             assert!(binned.iter().eq(spans.iter().filter(|span| span.list == Some(list))));
             assert!(binned.iter().all(|hole| self.nodes[hole.node.0 as usize].bin as usize == bin_of(hole.len())));
             assert_eq!(self.is_empty(list), binned.is_empty());
         }
+        assert!(spans.iter().all(|span| self.hole(span.node) == span.list.map(|_| *span)));
+        assert!(spare.iter().all(|&id| self.hole(NodeId(id)).is_none()), "a spare node passes for a hole");
         spans
     }
 }

@@ -15,7 +15,7 @@ mod nodes;
 #[cfg(test)]
 mod tests;
 
-use bins::{Bins, bin_of};
+use bins::{BINS, Bins, bin_of};
 use nodes::{BLANK, Editor, IN_USE, NIL, Node};
 
 /// A node. The id of a node in use stays valid until it is given back, fused or removed.
@@ -162,10 +162,20 @@ impl Fit {
         }
     }
 
-    /// Turns a node in use into a hole of `list`, merging it with its neighbours there.
-    pub fn give(&mut self, node: NodeId, list: ListId, stamp: u64) {
+    /// The length of the range that [`Fit::take`] would take from, if none of that range is in use.
+    #[inline(never)]
+    pub fn unused_range_for(&self, list: ListId, len: u64) -> Option<u64> {
+        let hole = self.span(NodeId(nodes::find(&self.nodes, &self.lists[list.0 as usize].bins, len)?.0));
+        let last = |next: fn(&Self, NodeId) -> Option<Span>| {
+            std::iter::successors(Some(hole), |span| next(self, span.node)).try_fold(hole, |_, it| it.list.map(|_| it))
+        };
+        Some(last(Self::right)?.end - last(Self::left)?.start)
+    }
+
+    /// Turns a node in use into a hole of `list`, merging it with its neighbours there. Returns the hole.
+    pub fn give(&mut self, node: NodeId, list: ListId, stamp: u64) -> NodeId {
         let always = self.always_merges(list);
-        self.give_if(node, list, stamp, |other| (always || other == stamp).then_some(other));
+        self.give_if(node, list, stamp, |other| (always || other == stamp).then_some(other))
     }
 
     /// A quicker [`Fit::give`], for a list that always merges and has no later stamp.
@@ -177,7 +187,7 @@ impl Fit {
 
     /// `merges` is told a neighbour's stamp, and answers with the least that the merged hole must have.
     #[inline(always)]
-    fn give_if(&mut self, node: NodeId, list: ListId, mut stamp: u64, merges: impl Fn(u64) -> Option<u64>) {
+    fn give_if(&mut self, node: NodeId, list: ListId, mut stamp: u64, merges: impl Fn(u64) -> Option<u64>) -> NodeId {
         let (mut nodes, lists) = self.edit();
         let bins = &mut lists[list.0 as usize].bins;
         let merges = |other: &Node| merges(other.stamp).filter(|_| other.list == list.0);
@@ -198,6 +208,7 @@ impl Fit {
         }
         nodes.at(id).stamp = stamp;
         nodes.link(id, list.0, bins, len);
+        NodeId(id)
     }
 
     /// Puts a whole hole in use.
@@ -278,13 +289,28 @@ impl Fit {
     /// Every hole of `list` with at least `min_len` bytes, roughly from small to large.
     pub fn holes(&self, list: ListId, min_len: u64) -> impl Iterator<Item = Span> {
         let bins = &self.lists[list.0 as usize].bins;
-        std::iter::successors(Some(bin_of(min_len)), |&bin| bins.first_from(bin + 1))
-            .flat_map(|bin| {
-                std::iter::successors(self.neighbour(bins.head(bin)), |hole| {
-                    self.neighbour(self.nodes[hole.node.0 as usize].next)
-                })
-            })
-            .filter(move |hole| hole.len() >= min_len)
+        let rising = std::iter::successors(Some(bin_of(min_len)), |&bin| bins.first_from(bin + 1));
+        rising.flat_map(|bin| self.holes_in(bins, bin)).filter(move |hole| hole.len() >= min_len)
+    }
+
+    /// The same holes, roughly from large to small.
+    pub fn largest_holes(&self, list: ListId, min_len: u64) -> impl Iterator<Item = Span> {
+        let bins = &self.lists[list.0 as usize].bins;
+        let falling = std::iter::successors(bins.last_below(BINS), |&bin| bins.last_below(bin));
+        let holes = falling.take_while(move |&bin| bin >= bin_of(min_len)).flat_map(|bin| self.holes_in(bins, bin));
+        holes.filter(move |hole| hole.len() >= min_len)
+    }
+
+    fn holes_in(&self, bins: &Bins, bin: usize) -> impl Iterator<Item = Span> {
+        let next = |hole: &Span| self.neighbour(self.nodes[hole.node.0 as usize].next);
+        std::iter::successors(self.neighbour(bins.head(bin)), next)
+    }
+
+    /// What an id from earlier stands for now, if that is a hole. It may be another node by now.
+    pub fn hole(&self, node: NodeId) -> Option<Span> {
+        let Node { left, list, .. } = self.nodes[node.0 as usize];
+        // A node that was merged away keeps its fields, but its neighbour has moved on.
+        (list != IN_USE && (left == NIL || self.nodes[left as usize].right == node.0)).then(|| self.span(node))
     }
 
     #[inline(always)]

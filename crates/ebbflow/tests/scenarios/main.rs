@@ -5,6 +5,7 @@
 mod arenas;
 mod buffers;
 mod capture;
+mod churn;
 mod debugging;
 mod devices;
 mod failures;

@@ -2,12 +2,12 @@
 
 use crate::rig::*;
 use ebbflow::sim::Call;
-use ebbflow::{Cause, Mode};
+use ebbflow::{Amount, Cause, Mode};
 
 #[test]
 fn chunks_are_split_merged_and_released_without_mapping() {
     on_sim(|sim| {
-        let (pool, [stream]) = (pool(sim.device(), "mode=chunks,limit=96MiB"), streams(sim.device()));
+        let (pool, [stream]) = (pool(sim.device(), "mode=chunks"), streams(sim.device()));
         let whole = pool.alloc(64 * MIB, &stream).unwrap().address();
         let parts = [0; 4].map(|_| filled(sim, &pool, 16 * MIB, &stream, 1));
         assert_disjoint(&parts);
@@ -17,6 +17,7 @@ fn chunks_are_split_merged_and_released_without_mapping() {
         assert_eq!(pool.alloc(64 * MIB, &stream).unwrap().address(), whole);
         assert_eq!(sim.calls(Some(Call::AllocChunk)), 1);
 
+        pool.set_limit(Some(Amount::Bytes(96 * MIB))).unwrap();
         filled(sim, &pool, 96 * MIB, &stream, 2);
         assert_eq!((pool.mode(), pool.stats().peak_held_bytes), (Mode::Chunks, 96 * MIB));
         assert_eq!(sim.calls(Some(Call::ReserveAddresses)), 0);

@@ -127,7 +127,7 @@ impl Pool {
     pub fn trim_idle(&self) -> Result<u64> {
         let engine = self.engine()?;
         engine.poll(Scope::Everything)?;
-        engine.lock().account_mut().note_trim();
+        engine.lock().note_trim();
         let released = engine.release_all(Heaps::All);
         engine.device().retry_leftovers().map(|()| released)
     }
@@ -148,6 +148,10 @@ impl Pool {
         if excess() > 0 {
             engine.wait_for_all_frees()?;
             engine.release(Heaps::All, excess());
+        }
+        if limit.is_some() && self.mode() == Mode::Pages {
+            engine.poll(Scope::Everything)?;
+            engine.release_large_pages();
         }
         Ok(())
     }

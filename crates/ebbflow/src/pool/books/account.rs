@@ -99,8 +99,7 @@ impl Account {
         self.tally.reset_peak();
     }
 
-    /// After a trim, neither the reserve nor an old peak is a reason to hold memory.
-    pub fn note_trim(&mut self) {
+    pub(super) fn note_trim(&mut self) {
         self.peak_before_trim = self.reported_peak();
         (self.peak_live, self.peak_before_reset, self.reserve) = (self.live, 0, 0);
     }

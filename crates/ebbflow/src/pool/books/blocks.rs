@@ -33,9 +33,6 @@ pub struct Chores {
     pub to_fence: Vec<StreamKey>,
     pub is_strict: bool,
     pub is_in_closed_arena: bool,
-    /// Whether streams that took many turns have just left the pool empty. Merging all lanes then keeps the next
-    /// stretch of work from inheriting this one's borders between streams.
-    pub starts_afresh: bool,
     /// Held bytes beyond this go back.
     pub keep: u64,
 }
@@ -47,11 +44,11 @@ impl Books {
 
     /// Serves a request from one hole of its stream's own, or an idle one.
     pub fn reuse(&mut self, request: &Request, stream: Option<&StreamRef>) -> Option<Location> {
-        if self.settings.mode == Mode::Off {
+        if self.settings.mode == Mode::Off || self.wants_own_holes(request.len) {
             return None;
         }
         let lane = self.lane_of(request.heap.arena, stream);
-        let (node, address) = self.holes.take(request.heap, stream.map(|_| lane), request.len)?;
+        let (node, address) = self.holes.take(request.heap, stream.map(|_| lane), request.len, self.most_waste())?;
         Some(self.add_block(request, stream, (node, address), None))
     }
 
@@ -63,7 +60,7 @@ impl Books {
     /// Undoes a claim. The stream is ordered after all earlier use of the nodes, so it can stand for that use.
     pub fn unclaim(&mut self, nodes: &[NodeId], heap: HeapId, stream: Option<&StreamRef>) {
         let to = LaneAndClass::new(self.lane_of(heap.arena, stream), heap.class);
-        nodes.iter().for_each(|&node| self.holes.give(node, to, self.timelines.now()));
+        nodes.iter().for_each(|&node| _ = self.holes.give(node, to, self.timelines.now()));
     }
 
     /// Makes a block of what has been claimed.
@@ -99,7 +96,11 @@ impl Books {
             self.arenas[arena].views_mut().leave(view, key.streams(), now);
         }
         let lane = self.holes.lane_for(key);
-        block.nodes().iter().for_each(|&node| self.holes.give(node, LaneAndClass::new(lane, block.at.class()), now));
+        for &node in block.nodes() {
+            let start = self.holes.fit().span(node).start;
+            let hole = self.holes.give(node, LaneAndClass::new(lane, block.at.class()), now);
+            block.view.iter().for_each(|(view, _)| self.arenas[arena].views_mut().note_hole(*view, start, hole));
+        }
         self.holes.leave(block.at.lane());
         self.account.remove_block(block.bytes);
         self.arenas.remove_live(arena, block.bytes);
@@ -124,8 +125,7 @@ impl Books {
         }
         let max_idle = if self.account.is_closed() { Some(0) } else { self.settings.max_idle };
         let keep = self.resident_live().saturating_add(max_idle.unwrap_or(u64::MAX)).max(self.account.reserve());
-        let starts_afresh = live == 0 && self.turns.start_afresh(self.timelines.len());
-        Some(Chores { to_fence, is_strict, is_in_closed_arena, starts_afresh, keep })
+        Some(Chores { to_fence, is_strict, is_in_closed_arena, keep })
     }
 
     /// Makes `stream` the only owner of a block that is `at` another's lane.

@@ -67,6 +67,14 @@ impl Books {
 
     pub fn add_view(&mut self, arena: ArenaId, reservation: Arc<Reservation>, panes: Vec<Pane>) -> ViewId {
         self.account.count_remaps(panes.len());
+        let allocations = self.account.counts().allocations;
+        self.slack.note_view(
+            panes.len() as u64,
+            reservation.len,
+            allocations,
+            self.account.peak_with(0),
+            &self.settings.policy,
+        );
         self.arenas[arena].views_mut().add(reservation, panes)
     }
 }

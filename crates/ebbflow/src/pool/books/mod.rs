@@ -15,6 +15,8 @@ mod ordering;
 mod packing;
 mod plan;
 mod policy;
+mod rations;
+mod room;
 mod routes;
 mod settings;
 mod sleeping;
@@ -39,7 +41,7 @@ pub(super) use routes::{Routes, Source};
 pub use settings::Mode;
 pub(super) use settings::Settings;
 pub(super) use sleeping::Part;
-pub(super) use surplus::Heaps;
+pub(super) use surplus::{Heaps, Idle};
 pub(super) use survey::{Item, Survey};
 pub(super) use tags::TagHandle;
 pub use tags::{Contents, TagStats, UNTAGGED};
@@ -50,7 +52,7 @@ use crate::backend::stream::StreamKey;
 use arenas::Arenas;
 use ebbflow_base::fit::NodeId;
 use holes::Holes;
-use policy::Turns;
+use rations::{Ration, Slack, Turns};
 use std::sync::Arc;
 
 #[derive(Default)]
@@ -62,6 +64,9 @@ pub(super) struct Books {
     arenas: Arenas,
     routes: Routes,
     turns: Turns,
+    slack: Slack,
+    exchanges: Ration,
+    device_room: Option<room::DeviceRoom>,
     settings: Settings,
 }
 
@@ -72,6 +77,10 @@ struct Switches {
     detour: bool,
     /// A free that leaves fewer live bytes than this has chores.
     chores_below: u64,
+    /// Shorter blocks may take an idle hole at once.
+    idle_below: u64,
+    /// See [`Books::most_waste`].
+    most_waste: u64,
 }
 
 impl Books {
@@ -155,7 +164,8 @@ impl Books {
             return None;
         }
         // Idle holes are how a stream that has taken over from another gets most of its blocks.
-        let found = self.holes.hit(at, stream, len, || self.turns.is_of(stream))?;
+        let may_take_idle = || self.turns.is_of(stream) && len < self.switches.idle_below;
+        let found = self.holes.hit(at, stream, len, self.switches.most_waste, may_take_idle)?;
         self.account.add_block(bytes);
         Some(found)
     }
@@ -181,8 +191,19 @@ impl Books {
         };
         self.switches = Switches {
             detour: is_watched || mode == Mode::Off || !self.routes.is_empty() || self.arenas[MAIN_ARENA].is_asleep(),
-            chores_below: chores_below.max(u64::from(self.timelines.streams() > 1)),
+            chores_below,
+            most_waste: self.most_waste(),
+            idle_below: if self.timelines.strict_streams() > 1 {
+                self.settings.policy.own_holes_first_from(self.account.peak_with(0))
+            } else {
+                u64::MAX
+            },
         };
+    }
+
+    /// Whether a block of `len` bytes should come from its stream's own holes, even if that takes a view.
+    pub fn wants_own_holes(&self, len: u64) -> bool {
+        len >= self.switches.idle_below
     }
 
     /// Whether each free is fenced at once.

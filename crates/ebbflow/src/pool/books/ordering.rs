@@ -83,11 +83,13 @@ impl Books {
         lanes.chain([(self.holes.idle(heap), u64::MAX)]).collect()
     }
 
-    /// The stamps and lengths of the holes of at least `min_len` bytes that other streams hold back from `taker`.
+    /// The stamps and lengths of the largest holes that other streams hold back from `taker`.
     pub fn held_back(&self, heap: HeapId, taker: Option<StreamKey>, min_len: u64) -> impl Iterator<Item = (u64, u64)> {
         let is_held_back = move |lane: &&Lane| self.blockers(lane, taker).is_some_and(|mut all| all.next().is_some());
         let lanes = self.lanes_with_holes(heap).filter(is_held_back);
-        let holes = lanes.flat_map(move |lane| self.holes.fit().holes(lane.list(heap.class), min_len));
+        let holes = lanes.flat_map(move |lane| {
+            self.holes.fit().largest_holes(lane.list(heap.class), min_len).take(self.settings.policy.spare_looks)
+        });
         holes.map(|hole| (hole.stamp, hole.len()))
     }
 
@@ -169,7 +171,10 @@ impl Books {
                 |taker| self.blockers(lane, taker).and_then(|all| all.map(|it| self.timelines.passed(it)).min());
             let to_idle = passed(None).unwrap_or(0);
             let to_owner = passed(owner).filter(|_| is_shared).unwrap_or(0).max(to_idle);
-            for heap in HeapId::both(arena).into_iter().filter(|_| to_owner > 0) {
+            if !self.holes.note_promotion(id, [to_idle, to_owner]) {
+                continue;
+            }
+            for heap in HeapId::both(arena) {
                 let holes = self.holes.fit().holes(self.holes.lane(id).list(heap.class), 0);
                 let due: Vec<_> = holes.filter(|hole| hole.stamp <= to_owner).collect();
                 let mut own_lane = || self.holes.lane_for(LaneKey::of(arena, owner));

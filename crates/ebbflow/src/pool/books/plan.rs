@@ -3,7 +3,7 @@
 use super::Books;
 use super::arenas::ViewId;
 use super::gather::gather;
-use super::holes::{OrderedAfter, Piece, Run};
+use super::holes::{OrderedAfter, Piece, Run, Usable};
 use super::ids::{ArenaId, Class, HeapId, MAIN_ARENA};
 use super::ordering::Reach;
 use super::settings::{Mode, Settings};
@@ -37,12 +37,17 @@ pub struct Allowed {
     pub horizon: u64,
     /// Whether to grow by pages, and not by a chunk.
     pub pages: bool,
+    pub idle_holes: bool,
     pub old_views: bool,
     pub new_views: bool,
     /// Whether to grow by no more than is needed.
     pub is_frugal: bool,
+    /// Whether a block may go in a free chunk that is far too large for it.
+    pub splits_any_chunk: bool,
     /// Whether a new chunk should outlast some growth of the request, since smaller ones cannot be released now.
     pub is_generous: bool,
+    /// Whether to look at every hole, and not only at the largest.
+    pub is_thorough: bool,
 }
 
 /// Where a block goes.
@@ -117,10 +122,43 @@ impl Books {
         let at_home = |run: &Run| Placement::Home(Piece::of(run, address..end));
         let placement = runs.iter().find(|run| run.start <= address && end <= run.end).map(at_home).or_else(|| {
             let (view, address, pieces) =
-                self.arenas[request.heap.arena].views().find(&runs, request.len, Some(address))?;
+                self.arenas[request.heap.arena].views().find_at(&runs, request.len, address)?;
             Some(Placement::InView { view, address, pieces })
         })?;
         Some(self.after_waits(request, order, placement))
+    }
+
+    /// The runs around the largest usable holes, by address, and whether no others could serve the request. It stops
+    /// looking at a list once it has passed `looks` holes that were of no use or not needed.
+    pub(super) fn largest_runs(&self, heap: HeapId, len: u64, usable: &Usable, looks: usize) -> (Vec<Run>, bool) {
+        let (heap, min_len) = (self.arenas.heap(heap), len.min(self.settings.granule) / 2);
+        if looks == usize::MAX {
+            return (self.holes.runs(usable, min_len), true);
+        }
+        let (mut seeds, mut are_all) = (Vec::new(), true);
+        for (list, latest) in usable.lists() {
+            let (mut found, mut spare) = (0, looks);
+            for hole in self.holes.fit().largest_holes(list, min_len) {
+                let whole = heap.edges_within(hole.start..hole.end).filter(|_| hole.stamp <= latest);
+                let whole = whole.map_or(0, |whole| whole.end - whole.start);
+                if whole == 0 || found >= len {
+                    are_all &= spare > 0;
+                    let Some(fewer) = spare.checked_sub(1) else { break };
+                    spare = fewer;
+                }
+                found += whole;
+                seeds.extend((hole.stamp <= latest).then_some(hole));
+            }
+        }
+        (self.holes.runs_around(seeds, usable), are_all)
+    }
+
+    /// The runs around the smallest holes that are long enough, if larger ones may have to be left whole.
+    fn close_fits(&self, len: u64, usable: &Usable) -> impl Iterator<Item = Run> {
+        let looks = if self.most_waste() == u64::MAX { 0 } else { self.settings.policy.spare_looks };
+        let least = len.saturating_sub(self.settings.granule).max(len / 2);
+        let holes = usable.lists().flat_map(move |(list, _)| self.holes.fit().holes(list, least).take(looks));
+        holes.filter(|hole| usable.allows(hole)).map(|hole| self.holes.run_around(hole, usable))
     }
 
     fn after_waits(&self, request: &Request, order: &OrderedAfter, placement: Placement) -> Step {
@@ -154,19 +192,27 @@ impl Planner<'_> {
         if books.settings.mode == Mode::Off {
             return if len <= allowance { Step::Chunk(len) } else { Step::Short(len - allowance) };
         }
-        let (holes, usable) = (&books.holes, books.usable(heap, self.order, Reach::UpTo(allowed.horizon)));
-        let runs = holes.runs(&usable, len.min(books.settings.granule));
-        if let Some(run) = runs.iter().filter(|run| run.len() >= len).min_by_key(|run| run.len()) {
+        let (holes, mut usable) = (&books.holes, books.usable(heap, self.order, Reach::UpTo(allowed.horizon)));
+        if !allowed.idle_holes {
+            usable.leave_out(holes.idle(heap));
+        }
+        let looks = if allowed.is_thorough { usize::MAX } else { books.settings.policy.spare_looks };
+        let (runs, are_all) = books.largest_runs(heap, len, &usable, looks);
+        // Growing in place extends the run before a vacant range, and needs no second mapping.
+        let before = |vacant: Span| holes.fit().left(vacant.node).and_then(|hole| holes.run_at(hole.node, &usable));
+        let vacancies: Vec<_> =
+            holes.fit().largest_holes(holes.vacant(heap), 0).take(looks).map(|it| (it, before(it))).collect();
+        let seen = runs.iter().copied().chain(vacancies.iter().filter_map(|(_, run)| *run));
+        let fitting = seen.chain(books.close_fits(len, &usable)).filter(|run| self.may_take(run));
+        if let Some(run) = &fitting.min_by_key(Run::len) {
             return self.place(Placement::Home(Piece::of(run, run.start..run.start + len)));
         }
         if !allowed.pages {
             return self.chunk();
         }
 
-        // Growing in place extends the run before a vacant range, and needs no second mapping.
-        let in_place = holes.fit().holes(holes.vacant(heap), 0).filter_map(|vacant| {
-            let before = holes.fit().left(vacant.node).filter(|hole| usable.allows(hole));
-            let missing = len - before.map_or(0, |hole| holes.run_around(hole, &usable).len());
+        let in_place = vacancies.into_iter().filter_map(|(vacant, before)| {
+            let missing = len - before.map_or(0, |run| run.len());
             (missing <= vacant.len()).then_some((missing, vacant))
         });
         let in_place = in_place.min_by_key(|(missing, vacant)| (*missing, vacant.len()));
@@ -177,7 +223,9 @@ impl Planner<'_> {
             return self.grow(vacant, pages);
         }
 
-        if let Some((view, address, pieces)) = books.arenas[heap.arena].views().find(&runs, len, None) {
+        if let Some((view, address, pieces)) =
+            books.arenas[heap.arena].views().find(&runs, len, |hint| holes.run_at(hint, &usable).filter(|_| !are_all))
+        {
             return self.place(Placement::InView { view, address, pieces });
         }
         if !allowed.new_views {
@@ -185,11 +233,34 @@ impl Planner<'_> {
         }
         match gather(books.arenas.heap(heap), &runs, len) {
             Ok(pieces) => self.place(Placement::NewView(pieces)),
+            Err(shortfall) if !allowed.idle_holes => match self.top_up(runs, shortfall) {
+                Some(pieces) => self.place(Placement::NewView(pieces)),
+                None => Step::Short(shortfall),
+            },
             Err(shortfall) => match self.pages_for(shortfall, allowance) {
                 fewer if total(&fewer) >= total(&pages) => self.grow(vacant, pages),
                 fewer => self.grow(holes.fit().holes(holes.vacant(heap), total(&fewer)).next(), fewer),
             },
         }
+    }
+
+    /// Gathers the stream's own `runs` and no more idle memory than they lack, if they are a good part of the block.
+    fn top_up(&self, mut runs: Vec<Run>, shortfall: u64) -> Option<Vec<Piece>> {
+        let (Request { heap, len, .. }, books) = (*self.request, self.books);
+        let more = shortfall + 2 * books.largest_page();
+        let idle = books.holes.fit().holes(books.holes.idle(heap), more).next().filter(|_| shortfall <= len / 4 * 3)?;
+        runs.push(Run { first: idle.node, start: idle.start, end: idle.start + more });
+        gather(books.arenas.heap(heap), &runs, len).ok()
+    }
+
+    /// A free chunk can be exchanged for one of any size, until a block is put in it.
+    fn may_take(&self, run: &Run) -> bool {
+        let is_free_chunk = || {
+            let slot = self.books.arenas.heap(self.request.heap).slot_at(run.start);
+            slot.is_some_and(|(_, slot)| slot.is_chunk() && slot.len() == run.len())
+        };
+        let Some(rest) = run.len().checked_sub(self.request.len) else { return false };
+        rest <= self.books.most_waste() || self.allowed.splits_any_chunk || !is_free_chunk()
     }
 
     fn place(&self, placement: Placement) -> Step {
@@ -200,13 +271,13 @@ impl Planner<'_> {
     }
 
     fn is_within_budget(&self, more: u64) -> bool {
-        self.books.account.held() + more <= self.books.settings.policy.gather_above(self.peak_live)
+        self.books.account.held() + more <= self.books.budget(self.peak_live)
     }
 
     fn chunk(&self) -> Step {
         let Settings { granule, alignment, largest_block, policy, .. } = self.books.settings;
         let Request { heap, len, .. } = *self.request;
-        let least = if heap.class == Class::Large { policy.base_page(self.peak_live, granule) } else { 0 };
+        let least = if heap.class == Class::Large { policy.page(self.peak_live, u64::MAX, granule) } else { 0 };
         let wanted = if self.allowed.is_generous { len.next_power_of_two() } else { len };
         let largest = self.allowance.min(largest_block);
         match len.checked_sub(self.allowance) {
@@ -219,21 +290,11 @@ impl Planner<'_> {
     /// Page sizes that cover `missing` bytes, going past that only as far as `allowance`, and not at all once the
     /// budget is spent.
     fn pages_for(&self, missing: u64, allowance: u64) -> Vec<u64> {
-        let Settings { granule, policy, .. } = self.books.settings;
-        let (base, inner) = match self.request.heap.class {
-            Class::Small => (granule, granule),
-            Class::Large => (policy.base_page(self.peak_live, granule), policy.inner_page(self.request.len, granule)),
-        };
+        let (granule, page) = (self.books.settings.granule, self.books.page_for(self.request, missing));
         let least = missing.next_multiple_of(granule);
         let is_exact = self.allowed.is_frugal || !self.is_within_budget(least);
         let most = if is_exact { least } else { least.max(allowance - allowance % granule) };
-        let (mut pages, mut covered) = (Vec::new(), 0);
-        while covered < least {
-            let page = if inner > base && least - covered >= inner { inner } else { base.min(most - covered) };
-            pages.push(page);
-            covered += page;
-        }
-        pages
+        (0..least).step_by(page as usize).map(|covered| page.min(most - covered)).collect()
     }
 
     fn grow(&self, vacant: Option<Span>, pages: Vec<u64>) -> Step {

@@ -1,17 +1,25 @@
 //! The numbers that trade memory against driver calls.
 
-use crate::backend::stream::StreamKey;
+use super::rations::Rate;
 use crate::size::{GIB, MIB};
 
 #[derive(Clone, Copy)]
 pub struct Policy {
-    /// The everyday page is the live peak divided by this, up to `largest_base_page`.
+    /// A page is at most the live peak divided by this.
     pages_in_peak: u64,
-    largest_base_page: u64,
-    /// The page inside a block is its length divided by this, up to `largest_inner_page`.
-    pages_in_block: u64,
-    largest_inner_page: u64,
-    most_views: usize,
+    /// And at most the room that is left divided by this.
+    pages_in_room: u64,
+    largest_page: u64,
+    /// With more views than this, an arena keeps fewer mappings of each page.
+    few_views: usize,
+    /// The holes that a miss looks at, beyond those that it needs.
+    pub spare_looks: usize,
+    /// The pages that gathering may map before the pool grows instead: by a little, and by more.
+    pub remaps: [Rate; 2],
+    /// The chunks that may be released to make way for others, before the pool makes do with those that it has.
+    pub exchanges: Rate,
+    /// Whether memory counts as short however much is free.
+    is_scarce: bool,
     /// The first range of addresses of any heap but the main one, which gets a device's worth.
     pub first_region: u64,
     /// Growth of this size asks the driver what is free first, since finding out by failing takes long.
@@ -24,24 +32,33 @@ pub struct Policy {
 
 impl Policy {
     pub const USUAL: Self = Self {
-        pages_in_peak: 256,
-        largest_base_page: 16 * MIB,
-        pages_in_block: 64,
-        largest_inner_page: 64 * MIB,
-        most_views: 512,
+        pages_in_peak: 80,
+        pages_in_room: 2048,
+        largest_page: 16 * MIB,
+        few_views: 512,
+        spare_looks: 32,
+        remaps: [Rate { burst: 1700, allocations_each: 64 }, Rate { burst: 2000, allocations_each: 8 }],
+        exchanges: Rate { burst: 64, allocations_each: 1024 },
+        is_scarce: false,
         first_region: GIB,
         large_growth: GIB,
         most_fences: 32,
         few_lanes: 24,
     };
 
+    /// For host memory, of which the rest of the machine can always use more.
+    pub const HOST: Self = Self { exchanges: Rate { burst: 256, allocations_each: 8 }, is_scarce: true, ..Self::USUAL };
+
     /// Makes a test of a hundred megabytes meet what a program of many gigabytes does.
     pub const SCALED_DOWN: Self = Self {
         pages_in_peak: 8,
-        largest_base_page: 8 * MIB,
-        pages_in_block: 2,
-        largest_inner_page: 16 * MIB,
-        most_views: 3,
+        pages_in_room: 8,
+        largest_page: 8 * MIB,
+        few_views: 3,
+        spare_looks: 2,
+        remaps: [Rate { burst: 60, allocations_each: 16 }, Rate { burst: 90, allocations_each: 2 }],
+        exchanges: Rate { burst: 8, allocations_each: 8 },
+        is_scarce: false,
         first_region: 16 * MIB,
         large_growth: 24 * MIB,
         most_fences: 2,
@@ -49,13 +66,34 @@ impl Policy {
     };
 
     /// Up to this many held bytes the pool grows rather than gathers, which is quicker and often ends the misses.
-    pub fn gather_above(&self, peak_live: u64) -> u64 {
-        peak_live.saturating_add((peak_live / 128).max(4 * MIB))
+    pub fn gather_above(&self, peak_live: u64, slack: u64) -> u64 {
+        peak_live.saturating_add((peak_live / 64 + slack).max(4 * MIB))
+    }
+
+    /// The most slack that gathering earns at each of the two rates in `remaps`.
+    pub fn most_slack(&self, peak_live: u64) -> [u64; 2] {
+        [peak_live / 64 * 9, peak_live / 64 * 15]
+    }
+
+    /// Whether so little of the device is free that the rest is better left to others than spent on speed.
+    pub fn is_device_short(&self, device_room: u64, total_memory: u64) -> bool {
+        self.is_scarce || device_room < total_memory / 16
+    }
+
+    /// How far the pool may grow before it asks the device again how much is free.
+    pub fn growth_between_looks(&self, device_room: u64) -> u64 {
+        (device_room / 32).min(256 * MIB)
     }
 
     /// Up to this many held bytes the pool grows rather than makes one stream wait for another.
     pub fn wait_above(&self, peak_live: u64) -> u64 {
         peak_live.saturating_add(peak_live / 2).saturating_add(32 * MIB)
+    }
+
+    /// From this length on, a block is gathered from its stream's own holes before idle memory is used, if several
+    /// strict streams share the pool. What a busy one has used is closed to the others until the whole device is past it.
+    pub fn own_holes_first_from(&self, peak_live: u64) -> u64 {
+        (peak_live / 6).max(64 * MIB)
     }
 
     /// Whether other streams hold back enough to matter, both to a request for `len` bytes and to the pool.
@@ -66,7 +104,7 @@ impl Policy {
     /// Whether waits between streams are close enough that frees should be fenced at once. A fence recorded later
     /// also covers work queued since, and waiting for that could deadlock a collective.
     pub fn is_crowded(&self, held: u64, peak_live: u64, limit: u64) -> bool {
-        held > self.wait_above(peak_live) / 4 * 3 || held > limit / 4 * 3
+        held > self.wait_above(peak_live) / 8 * 7 || held > limit / 4 * 3
     }
 
     /// Free memory in other heaps is worth releasing before growth once there is this much of it.
@@ -74,20 +112,33 @@ impl Policy {
         (peak_live / 128).max(16 * MIB)
     }
 
-    /// The everyday page of a large heap. The driver charges per page, while each hole strands up to two part
-    /// pages, so pages grow with the pool.
-    pub fn base_page(&self, peak_live: u64, granule: u64) -> u64 {
-        power_of_two(peak_live / self.pages_in_peak).min(self.largest_base_page).next_multiple_of(granule)
+    /// The page for a heap of about `size` bytes. The driver charges for each page, so pages grow with the heap. But
+    /// each hole strands up to two part pages, so they shrink with the `room` that is left.
+    pub fn page(&self, size: u64, room: u64, granule: u64) -> u64 {
+        self.largest_page_for(room, granule).min(power_of_two(size / self.pages_in_peak).next_multiple_of(granule))
     }
 
-    /// The page for the inside of a block of `len` bytes. Large blocks tend to be followed by large ones.
-    pub fn inner_page(&self, len: u64, granule: u64) -> u64 {
-        power_of_two(len / self.pages_in_block).min(self.largest_inner_page).next_multiple_of(granule)
+    /// The size of heap to choose pages for, for a block of `len` bytes. Once the pool has a quarter of what it can
+    /// get, small blocks get small pages, since their holes would seldom hold a large one whole.
+    pub fn heap_size_for(&self, len: u64, peak_live: u64, held: u64, room: u64) -> u64 {
+        if held > room / 3 { peak_live.min((len / 8).saturating_mul(self.pages_in_peak)) } else { peak_live }
     }
 
-    /// Whether an arena keeps more views than is reasonable for `held` bytes.
+    pub fn largest_page_for(&self, room: u64, granule: u64) -> u64 {
+        power_of_two(room / self.pages_in_room).min(self.largest_page).next_multiple_of(granule)
+    }
+
+    /// The most of a free chunk that the first block in it may leave unused, with `room` above the live peak.
+    /// It falls with the square of the room, so that a program far from the limit never pays for it.
+    pub fn most_waste(&self, peak_live: u64, room: u64, may_exchange: bool) -> u64 {
+        let by_room = (room as f64 * (room as f64 / peak_live.max(1) as f64) / 16.0) as u64;
+        if self.is_scarce && may_exchange { by_room.min(peak_live / 16) } else { by_room }
+    }
+
+    /// Whether an arena keeps more views than is reasonable for `held` bytes. Each takes up addresses and one of the
+    /// process's memory maps, and lengthens the search for a view of its pages.
     pub fn too_many_views(&self, views: usize, view_bytes: u64, held: u64) -> bool {
-        views > self.most_views || view_bytes / 128 > held
+        views > 32 * self.few_views || view_bytes / if views > self.few_views { 32 } else { 128 } > held
     }
 
     /// Whether `free` bytes among `len` are enough to move blocks for.
@@ -103,47 +154,4 @@ impl Policy {
 
 fn power_of_two(at_most: u64) -> u64 {
     1 << at_most.max(1).ilog2()
-}
-
-/// Which stream is allocating. A *turn* lasts until another stream misses.
-#[derive(Default)]
-pub struct Turns {
-    stream: Option<StreamKey>,
-    /// The count of allocations by which the polls so far are paid for.
-    paid_at: u64,
-    /// Turns since the pool last started afresh.
-    count: usize,
-}
-
-impl Turns {
-    const ALLOCATIONS_PER_POLL: u64 = 64;
-    const BURST: u64 = 8;
-    /// Turns for each stream that show that streams pass memory around, and do not each keep their own.
-    const MANY: usize = 4;
-
-    #[inline(always)]
-    pub fn is_of(&self, stream: StreamKey) -> bool {
-        self.stream == Some(stream)
-    }
-
-    /// Gives `stream` the turn, and returns whether it should poll. That lets it build on all that the streams before
-    /// it have left. Polls are rationed, so that busy streams cannot keep taking each other's memory away.
-    pub fn begin(&mut self, stream: Option<StreamKey>, allocations: u64) -> bool {
-        let is_paid_for = self.paid_at <= allocations + Self::BURST * Self::ALLOCATIONS_PER_POLL;
-        let polls = std::mem::replace(&mut self.stream, stream) != stream && is_paid_for;
-        if polls {
-            self.paid_at = self.paid_at.max(allocations) + Self::ALLOCATIONS_PER_POLL;
-            self.count += 1;
-        }
-        polls
-    }
-
-    /// Whether `streams` have taken many turns. If so, the count starts again.
-    pub fn start_afresh(&mut self, streams: usize) -> bool {
-        let starts = self.count > Self::MANY * streams;
-        if starts {
-            self.count = 0;
-        }
-        starts
-    }
 }

@@ -2,11 +2,13 @@
 
 use super::Books;
 use super::arenas::{Pane, Slot, View};
+use super::holes::Usable;
 use super::ids::{ArenaId, Class, HeapId};
 use super::plan::Request;
 use crate::backend::memory::Reservation;
 use ebbflow_base::fit::{NodeId, Span};
-use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Arc;
 
 /// Which heaps to take from.
@@ -16,6 +18,25 @@ pub enum Heaps {
     Except(HeapId),
     Only(ArenaId),
     Closed,
+}
+
+/// Which idle memory to take.
+#[derive(Clone, Copy)]
+pub struct Idle {
+    pub heaps: Heaps,
+    /// It stops once it has this many bytes.
+    pub wanted: u64,
+    pub with_chunks: bool,
+    /// Only pages and chunks longer than this.
+    pub above: u64,
+    /// Whether to look at every hole, and not only at the largest.
+    pub is_thorough: bool,
+}
+
+impl Idle {
+    pub fn new(heaps: Heaps, wanted: u64) -> Self {
+        Self { heaps, wanted, with_chunks: true, above: 0, is_thorough: true }
+    }
 }
 
 /// What goes back to the driver when this is dropped.
@@ -75,64 +96,82 @@ impl Books {
             || self.arenas.heap(request.heap).has_chunks()
     }
 
-    /// Bytes in whole pages and chunks that are free, idle or not. It overlooks those that span several lists.
-    pub fn releasable(&self, which: Heaps) -> u64 {
-        let in_heap = |heap: HeapId| {
-            let holes = self.holes.all_in(heap, self.settings.granule);
-            let whole = holes.filter_map(|hole| self.arenas.heap(heap).edges_within(hole.start..hole.end));
-            whole.map(|range| range.end - range.start).sum::<u64>()
+    /// The idle holes with whole slots longer than `above` in them, largest first, each with those slots' range.
+    fn whole_slots(&self, id: HeapId, above: u64, is_thorough: bool) -> impl Iterator<Item = (Span, Range<u64>)> {
+        let (heap, list) = (self.arenas.heap(id), self.holes.idle(id));
+        let mut spare = if is_thorough { usize::MAX } else { self.settings.policy.spare_looks };
+        let holes =
+            heap.shortest_above(above).into_iter().flat_map(move |len| self.holes.fit().largest_holes(list, len));
+        let wholes =
+            holes.map(|hole| Some((hole, heap.edges_within(hole.start..hole.end).filter(|whole| !whole.is_empty())?)));
+        let is_within_looks = move |whole: &Option<_>| {
+            spare -= usize::from(whole.is_none());
+            spare > 0
         };
-        self.heaps(which).into_iter().map(in_heap).sum()
+        wholes.take_while(is_within_looks).flatten()
     }
 
-    /// Takes idle pages, and chunks too if `with_chunks`, until `wanted` bytes are met.
-    pub fn begin_release(&mut self, which: Heaps, mut wanted: u64, with_chunks: bool) -> (Surplus, Release) {
+    /// Whether the largest runs, idle or not, have `bytes` in whole pages and chunks.
+    pub fn could_release(&self, which: Heaps, bytes: u64) -> bool {
+        let whole_bytes = |id: HeapId| -> u64 {
+            let everything: Usable = self.holes.lists_of(id).map(|list| (list, u64::MAX)).collect();
+            let (runs, _) = self.largest_runs(id, bytes, &everything, self.settings.policy.spare_looks);
+            let wholes = runs.iter().filter_map(|run| self.arenas.heap(id).edges_within(run.start..run.end));
+            wholes.map(|whole| whole.end - whole.start).sum()
+        };
+        self.heaps(which).into_iter().map(whole_bytes).sum::<u64>() >= bytes.max(1)
+    }
+
+    pub fn begin_release(&mut self, mut idle: Idle) -> (Surplus, Release) {
         let (mut surplus, mut release) = (Surplus::default(), Release::default());
-        for heap in self.heaps(which) {
-            self.pin_arena(heap.arena);
-            let mut holes: Vec<Span> = self.holes.fit().holes(self.holes.idle(heap), 0).collect();
-            holes.sort_unstable_by_key(|hole| Reverse(hole.start));
-            let mut nodes = Vec::new();
-            for hole in holes {
-                let Some((node, slots)) = self.take_slots(heap, hole, &mut wanted, with_chunks) else { continue };
-                if slots[0].1.is_chunk() {
-                    self.holes.remove_range(node);
-                    release.chunks.extend(slots.into_iter().map(|(start, chunk)| (heap, start, chunk)));
-                } else {
-                    nodes.push(node);
-                    surplus.pages.extend(slots.into_iter().map(|(_, page)| page));
+        for heap in self.heaps(idle.heaps) {
+            let (mut nodes, mut homes) = (Vec::new(), BTreeSet::new());
+            for (hole, range) in self.choose_slots(heap, &mut idle) {
+                let starts: Vec<u64> =
+                    self.arenas.heap(heap).slots_over(range.clone()).map(|(start, _)| start).collect();
+                let node = self.holes.carve(hole, range.start, range.end);
+                for start in starts {
+                    match self.arenas.heap_mut(heap).remove_slot(start) {
+                        Some(chunk) if chunk.is_chunk() => release.chunks.push((heap, start, chunk)),
+                        page => {
+                            surplus.pages.extend(page);
+                            homes.insert(start);
+                        }
+                    }
                 }
+                if homes.contains(&range.start) { nodes.push(node) } else { self.holes.remove_range(node) }
             }
-            if heap.class == Class::Large && !nodes.is_empty() {
-                let (panes, views) = self.arenas[heap.arena].forget_released_pages();
-                surplus.panes.extend(panes);
-                surplus.views.extend(views);
-            }
+            let (panes, views) = self.arenas[heap.arena].views_mut().take_pages(&homes);
+            surplus.panes.extend(panes);
+            surplus.views.extend(views);
+            self.pin_arena(heap.arena);
             release.nodes.push((heap, nodes));
         }
-        release.chunks.reverse();
+        if idle.wanted < u64::MAX / 2 {
+            self.note_exchanges(release.chunks.len() as u64);
+        }
         (surplus, release)
     }
 
-    /// Takes whole slots from the top of an idle hole down. Returns their node, in use, and them with their starts.
-    fn take_slots(
-        &mut self,
-        id: HeapId,
-        hole: Span,
-        wanted: &mut u64,
-        with_chunks: bool,
-    ) -> Option<(NodeId, Vec<(u64, Slot)>)> {
-        let heap = self.arenas.heap_mut(id);
-        let whole = heap.edges_within(hole.start..hole.end)?;
-        let (mut slots, mut start) = (Vec::new(), whole.end);
-        while *wanted > 0
-            && start > whole.start
-            && let Some((at, slot)) = heap.slot_at(start - 1).filter(|(_, slot)| with_chunks || !slot.is_chunk())
-        {
-            (start, *wanted) = (at, wanted.saturating_sub(slot.held()));
-            slots.extend(heap.remove_slot(at).map(|slot| (at, slot)));
+    /// Rows of idle slots, each with its hole. Those of one hole come from the top down, so that it keeps its node.
+    fn choose_slots(&self, heap: HeapId, idle: &mut Idle) -> Vec<(NodeId, Range<u64>)> {
+        let mut rows: Vec<(NodeId, Range<u64>)> = Vec::new();
+        for (hole, whole) in self.whole_slots(heap, idle.above, idle.is_thorough) {
+            for (start, slot) in self.arenas.heap(heap).slots_over(whole).rev() {
+                if idle.wanted == 0 {
+                    return rows;
+                }
+                if slot.len() <= idle.above || slot.is_chunk() && !idle.with_chunks {
+                    continue;
+                }
+                idle.wanted = idle.wanted.saturating_sub(slot.held());
+                match rows.last_mut() {
+                    Some((node, row)) if *node == hole.node && row.start == start + slot.len() => row.start = start,
+                    _ => rows.push((hole.node, start..start + slot.len())),
+                }
+            }
         }
-        (start < whole.end).then(|| (self.holes.carve(hole.node, start, whole.end), slots))
+        rows
     }
 
     /// Says that the surplus has been dropped.
@@ -156,22 +195,22 @@ impl Books {
 
     /// Takes an arena's unused views, least recently used first, for as long as it has too many.
     pub fn take_spare_views(&mut self, id: ArenaId) -> Surplus {
-        Surplus { views: self.take_views(id, |books| books.has_too_many_views(id)), ..Surplus::default() }
+        Surplus {
+            views: self.take_views(id, self.settings.policy.spare_looks, |books| books.has_too_many_views(id)),
+            ..Surplus::default()
+        }
     }
 
-    fn take_views(&mut self, id: ArenaId, wants_more: impl Fn(&Self) -> bool) -> Vec<View> {
-        let unused = self.arenas[id].views().unused(|stream| self.timelines.passed(stream));
-        unused
-            .into_iter()
-            .map_while(|view| wants_more(self).then(|| self.arenas[id].views_mut().remove(view))?)
-            .collect()
+    fn take_views(&mut self, id: ArenaId, looks: usize, wants_more: impl Fn(&Self) -> bool) -> Vec<View> {
+        let unused = self.arenas[id].views().unused(looks, |stream| self.timelines.passed(stream));
+        unused.into_iter().map_while(|view| wants_more(self).then(|| self.arenas[id].views_mut().take(view))?).collect()
     }
 
     /// Takes every unused view and every empty region.
     pub fn take_addresses(&mut self, which: Heaps) -> Surplus {
         let mut surplus = Surplus::default();
         for heap in self.heaps(which) {
-            surplus.views.extend(self.take_views(heap.arena, |_| true));
+            surplus.views.extend(self.take_views(heap.arena, usize::MAX, |_| true));
             let fit = self.holes.fit();
             let empty: Vec<Span> =
                 fit.holes(self.holes.vacant(heap), 0).filter(|it| fit.is_whole_range(it.node)).collect();

@@ -33,8 +33,18 @@ fn a_fenced_hole_can_be_waited_for_unless_its_stream_is_strict_and_is_idle_once_
         books.unclaim(&[node], request.heap, Some(&StreamRef::kept(&owner)));
         let plan = |books: &Books, horizon| {
             let no = false;
-            let allowed =
-                Allowed { cap: 0, horizon, pages: no, old_views: no, new_views: no, is_frugal: no, is_generous: no };
+            let allowed = Allowed {
+                cap: 0,
+                horizon,
+                pages: no,
+                idle_holes: true,
+                old_views: no,
+                new_views: no,
+                is_frugal: no,
+                is_generous: no,
+                is_thorough: no,
+                splits_any_chunk: false,
+            };
             match books.plan(&request, &order, &allowed) {
                 Step::Place(_) => "place",
                 Step::Wait(_) => "wait",

@@ -81,17 +81,13 @@ impl Timelines {
         self.all.contains_key(&stream)
     }
 
-    pub(super) fn len(&self) -> usize {
-        self.all.len()
-    }
-
-    pub(super) fn streams(&self) -> usize {
-        self.len() - usize::from(self.has(StreamKey::ALL))
-    }
-
     /// The streams that may be made to wait for one another.
     pub(super) fn plain_streams(&self) -> usize {
         self.plain_streams
+    }
+
+    pub(super) fn strict_streams(&self) -> usize {
+        self.all.len() - self.plain_streams - usize::from(self.has(StreamKey::ALL))
     }
 
     /// Whether a strict stream has used the pool. It then adds no wait that the stream's own allocator would not.

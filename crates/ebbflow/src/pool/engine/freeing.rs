@@ -68,7 +68,7 @@ pub(super) fn after_free(mut books: Locked<'_>, lane: LaneId, at_hand: Option<(S
 
     let _ = engine.fence(&chores.to_fence, at_hand, if chores.is_strict { Blocking::Never } else { Blocking::Allowed });
     let excess = engine.tally.held().saturating_sub(chores.keep);
-    if (chores.is_in_closed_arena || excess > 0 || chores.starts_afresh) && engine.poll(Scope::Everything).is_ok() {
+    if (chores.is_in_closed_arena || excess > 0) && engine.poll(Scope::Everything).is_ok() {
         if chores.is_in_closed_arena {
             engine.release_closed();
         }

@@ -5,7 +5,7 @@ use super::cell::Locked;
 use crate::Result;
 use crate::backend::memory::{Charge, Chunk, Mapping, Page, Reservation};
 use crate::error::DriverErrorKind;
-use crate::pool::books::{ArenaId, Class, HeapId, MAIN_ARENA, Mode, Pane, Settings, ViewId, ViewPlan};
+use crate::pool::books::{ArenaId, Class, HeapId, MAIN_ARENA, Mode, Pane, Request, Settings, ViewId, ViewPlan};
 use ebbflow_base::fit::{NodeId, Span};
 
 impl Engine {
@@ -20,16 +20,19 @@ impl Engine {
 
     /// What the device can still give.
     pub fn device_room(&self) -> Result<u64> {
-        Ok(self.device.free_memory()?.saturating_sub(self.settings.headroom))
+        let room = self.device.free_memory()?.saturating_sub(self.settings.headroom);
+        self.lock().set_device_room(room);
+        Ok(room)
     }
 
     /// Takes the reserve up front, as idle memory for large blocks.
     pub fn take_reserve(&self) -> Result<()> {
-        let Settings { reserve, mode, granule, alignment, total_memory, largest_block, policy, .. } = self.settings;
+        let Settings { reserve, mode, granule, alignment, total_memory, largest_block, .. } = self.settings;
         if reserve > total_memory {
             return Err(self.out_of_memory(reserve));
         }
-        let heap = HeapId { arena: MAIN_ARENA, class: Class::Large };
+        let whole = Request::new(MAIN_ARENA, reserve, reserve).in_class(Class::Large);
+        let heap = whole.heap;
         let mut len = reserve - reserve % if mode == Mode::Pages { granule } else { alignment };
         let mut take = || -> Result<()> {
             (len > 0).then(|| self.check_headroom(len)).transpose()?;
@@ -40,7 +43,7 @@ impl Engine {
                     drop(self.add_chunk(books, heap, part, &[])?);
                     len -= part;
                 } else if let Some(vacant) = books.first_vacant(heap) {
-                    let page = policy.base_page(reserve, granule).min(len).min(vacant.len());
+                    let page = books.page_for(&whole, len).min(len).min(vacant.len());
                     self.add_pages(books, heap, vacant, &[page])?;
                     len -= page;
                 } else {

@@ -3,7 +3,7 @@
 use super::Engine;
 use crate::Result;
 use crate::backend::device::Tenant;
-use crate::pool::books::{ArenaId, Heaps, Mode, Scope};
+use crate::pool::books::{ArenaId, Heaps, Idle, Mode, Scope};
 use crate::sync::RwLockReadGuard;
 
 /// Proof that the remap gate is held open.
@@ -13,7 +13,16 @@ impl Engine {
     /// Releases idle pages and chunks until `wanted` bytes are gone or none is left. Returns how many went.
     /// Only the release of a chunk can block the host.
     pub fn release(&self, which: Heaps, wanted: u64) -> u64 {
-        self.release_memory(&self.remapping(), which, wanted, true)
+        self.release_memory(&self.remapping(), Idle::new(which, wanted))
+    }
+
+    /// Releases the idle pages that are too large for the room that is left, before small blocks pin them. The pool
+    /// grows back in smaller ones. Returns how many bytes went.
+    pub fn release_large_pages(&self) -> u64 {
+        let books = self.lock();
+        let (above, spare) = (books.largest_page(), books.account().held().saturating_sub(books.account().reserve()));
+        drop(books);
+        self.release_memory(&self.remapping(), Idle { above, with_chunks: false, ..Idle::new(Heaps::All, spare) })
     }
 
     /// Releases all that is idle in `which`, and forgets what is then unused. Returns the bytes released.
@@ -31,7 +40,7 @@ impl Engine {
     /// Releases what is over the idle ceiling, unless that would have to wait for another thread, as for a sleep.
     pub(super) fn release_excess(&self, excess: u64) {
         if let Ok(gate) = self.remap_gate.try_read() {
-            self.release_memory(&gate, Heaps::All, excess, true);
+            self.release_memory(&gate, Idle { is_thorough: false, ..Idle::new(Heaps::All, excess) });
         }
     }
 
@@ -41,14 +50,18 @@ impl Engine {
         let books = self.lock();
         let spare = self.tally.held().saturating_sub(books.account().reserve());
         let least = if self.settings.mode == Mode::Off { 0 } else { self.settings.policy.worth_releasing(peak_live) };
-        if spare == 0 || books.releasable(which) < least {
+        if spare == 0 || !books.could_release(which, least) {
             return Ok(true);
         }
+        let may_exchange = books.may_exchange_chunks() || self.settings.mode == Mode::Off;
         drop(books);
         self.poll(Scope::Everything)?;
-        let with_chunks = self.may_spare_chunks();
-        self.release_memory(&self.remapping(), which, wanted.min(spare), with_chunks);
-        Ok(with_chunks)
+        let with_chunks = may_exchange && self.may_spare_chunks();
+        self.release_memory(
+            &self.remapping(),
+            Idle { with_chunks, is_thorough: false, ..Idle::new(which, wanted.min(spare)) },
+        );
+        Ok(with_chunks || !may_exchange)
     }
 
     /// Whether chunks may go although nobody needs that. Freeing one waits for the device, and so for collectives.
@@ -59,9 +72,9 @@ impl Engine {
         !must_ask || self.settings.mode == Mode::Off || self.is_quiet()
     }
 
-    fn release_memory(&self, _: &Gate<'_>, which: Heaps, wanted: u64, with_chunks: bool) -> u64 {
-        let with_chunks = with_chunks && self.device.can_free_chunks();
-        let (surplus, mut release) = self.lock().begin_release(which, wanted, with_chunks);
+    fn release_memory(&self, _: &Gate<'_>, idle: Idle) -> u64 {
+        let with_chunks = idle.with_chunks && self.device.can_free_chunks();
+        let (surplus, mut release) = self.lock().begin_release(Idle { with_chunks, ..idle });
         let mut released = surplus.held();
         drop(surplus);
         // Chunks go slowly. If a capture begins meanwhile the rest come back, where they would else be held and unused.
@@ -75,7 +88,7 @@ impl Engine {
     }
 
     fn release_everything(&self, gate: &Gate<'_>, which: Heaps, with_chunks: bool) -> u64 {
-        let released = self.release_memory(gate, which, u64::MAX, with_chunks);
+        let released = self.release_memory(gate, Idle { with_chunks, ..Idle::new(which, u64::MAX) });
         let addresses = self.lock().take_addresses(which);
         drop(addresses);
         self.forget_unused();

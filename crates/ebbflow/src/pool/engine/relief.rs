@@ -121,8 +121,9 @@ struct Relief<'a, N> {
 
 impl<'a, N: Need> Relief<'a, N> {
     /// Steps that find free memory.
-    const FINDING: [Step<'a, N>; 7] = [
+    const FINDING: [Step<'a, N>; 8] = [
         Self::poll,
+        |this, _| Ok(Outcome::eased_if(this.engine.release_large_pages() > 0)),
         Self::release_idle,
         |this, _| Ok(this.raise(Urgency::Pressed)),
         |this, shortage| Ok(this.ask_neighbours(shortage, false)),

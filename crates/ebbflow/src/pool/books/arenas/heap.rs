@@ -3,6 +3,7 @@
 use crate::backend::memory::{Chunk, Mapping, Page, Reservation};
 use std::any::Any;
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -82,6 +83,8 @@ pub struct Heap {
     len: u64,
     held: u64,
     chunks: usize,
+    /// How many slots there are of each length.
+    lens: BTreeMap<u64, usize>,
 }
 
 impl Heap {
@@ -96,6 +99,11 @@ impl Heap {
 
     pub fn has_chunks(&self) -> bool {
         self.chunks > 0
+    }
+
+    /// The length of its shortest slot that is longer than `above`.
+    pub fn shortest_above(&self, above: u64) -> Option<u64> {
+        self.lens.range(above + 1..).next().map(|(len, _)| *len)
     }
 
     pub fn is_empty(&self) -> bool {
@@ -114,7 +122,7 @@ impl Heap {
     }
 
     /// The slots that overlap `range`, with their starts.
-    pub fn slots_over(&self, range: Range<u64>) -> impl Iterator<Item = (u64, &Slot)> + use<'_> {
+    pub fn slots_over(&self, range: Range<u64>) -> impl DoubleEndedIterator<Item = (u64, &Slot)> + use<'_> {
         let first = self.slot_at(range.start).map_or(range.start, |(start, _)| start);
         self.slots.range(first..range.end).map(|(&start, slot)| (start, slot))
     }
@@ -133,6 +141,7 @@ impl Heap {
     pub fn add_slot(&mut self, start: u64, slot: Slot) {
         (self.len, self.held) = (self.len + slot.len, self.held + slot.held());
         self.chunks += usize::from(slot.is_chunk());
+        *self.lens.entry(slot.len).or_default() += 1;
         self.slots.insert(start, slot);
     }
 
@@ -140,6 +149,11 @@ impl Heap {
         let slot = self.slots.remove(&start)?;
         (self.len, self.held) = (self.len - slot.len, self.held - slot.held());
         self.chunks -= usize::from(slot.is_chunk());
+        if let Entry::Occupied(count) = self.lens.entry(slot.len).and_modify(|count| *count -= 1)
+            && *count.get() == 0
+        {
+            count.remove();
+        }
         Some(slot)
     }
 

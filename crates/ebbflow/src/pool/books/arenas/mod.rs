@@ -1,10 +1,12 @@
 //! The arenas: their heaps, their views, and what may be done with them now.
 
 mod heap;
+mod view;
 mod views;
 
 pub use heap::{Backing, Heap, Saved, Slot};
-pub use views::{Pane, View, ViewId, Views};
+pub use view::{Pane, View};
+pub use views::{ViewId, Views};
 
 use super::ids::{ArenaId, Class, HeapId, MAIN_ARENA};
 use crate::backend::memory::{Mapping, Reservation};
@@ -158,11 +160,6 @@ impl Arena {
                 home: pane.home.clone(),
             })
         })
-    }
-
-    /// Takes out the panes of pages that have left the heap, and the views that this empties.
-    pub(super) fn forget_released_pages(&mut self) -> (Vec<Pane>, Vec<View>) {
-        self.views.remove_pages(|home| self.heaps[Class::Large as usize].slot_at(home).is_none())
     }
 
     /// Replaces what is at each address, and returns what was there.

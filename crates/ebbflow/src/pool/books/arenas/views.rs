@@ -1,33 +1,21 @@
-//! Second mappings of gathered pages, kept after their block is freed so that gathering dies down.
+//! An arena's views, kept after their blocks are freed so that gathering dies down.
 
+use super::view::{Pane, View};
 use crate::backend::memory::{Mapping, Reservation};
 use crate::backend::stream::StreamKey;
 use crate::pool::books::holes::{Piece, Run};
-use std::collections::BTreeMap;
-use std::ops::Range;
+use ebbflow_base::fit::NodeId;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+/// Older views have lower numbers.
 pub type ViewId = u64;
 
-/// One page of a view.
-pub struct Pane {
-    pub address: u64,
-    /// The page's home addresses.
-    pub home: Range<u64>,
-    /// `None` while the arena is asleep.
-    pub mapping: Option<Mapping>,
-}
+/// A view, an address in it, and the pieces at home that lie in a row from there on.
+type Window = (ViewId, u64, Vec<Piece>);
 
-/// Panes that are adjacent both in the view and at home.
-struct Stretch {
-    address: u64,
-    home: Range<u64>,
-}
-
-pub struct View {
-    panes: Vec<Pane>,
-    reservation: Arc<Reservation>,
-    stretches: Vec<Stretch>,
+struct Entry {
+    view: View,
     /// Live blocks that are addressed through it.
     blocks: usize,
     /// When a block was last placed in it, by the pool's count of allocations.
@@ -36,167 +24,153 @@ pub struct View {
     uses: BTreeMap<StreamKey, u64>,
 }
 
-impl View {
-    pub fn panes(&self) -> &[Pane] {
-        &self.panes
-    }
-
-    pub fn reservation(&self) -> &Arc<Reservation> {
-        &self.reservation
-    }
-
-    fn index(&mut self) {
-        self.stretches.clear();
-        for pane in &self.panes {
-            match self.stretches.last_mut() {
-                Some(last) if last.home.end == pane.home.start && last.end() == pane.address => {
-                    last.home.end = pane.home.end;
-                }
-                _ => self.stretches.push(Stretch { address: pane.address, home: pane.home.clone() }),
-            }
-        }
-    }
-
-    /// The first stretch of `len` free bytes within `within`: its address, and its pieces at home.
-    fn window(&self, runs: &[Run], len: u64, within: Range<u64>) -> Option<(u64, Vec<Piece>)> {
-        let (mut pieces, mut start, mut end) = (Vec::new(), 0, 0);
-        for stretch in &self.stretches {
-            let overlapping = runs[runs.partition_point(|run| run.end <= stretch.home.start)..].iter();
-            for run in overlapping.take_while(|run| run.start < stretch.home.end) {
-                let from = stretch.address_of(run.start.max(stretch.home.start)).max(within.start);
-                let to = stretch.address_of(run.end.min(stretch.home.end)).min(within.end);
-                if from >= to {
-                    continue;
-                }
-                if from != end {
-                    pieces.clear();
-                    start = from;
-                }
-                end = to.min(start + len);
-                pieces.push(Piece::of(run, stretch.home_of(from)..stretch.home_of(end)));
-                if end == start + len {
-                    return are_disjoint(&pieces).then_some((start, pieces));
-                }
-            }
-        }
-        None
-    }
-}
-
-impl Stretch {
-    fn end(&self) -> u64 {
-        self.address_of(self.home.end)
-    }
-
-    fn address_of(&self, home: u64) -> u64 {
-        self.address + (home - self.home.start)
-    }
-
-    fn home_of(&self, address: u64) -> u64 {
-        self.home.start + (address - self.address)
-    }
-}
-
-/// A view can begin and end with the same page, and a block must not have the same bytes twice.
-fn are_disjoint(pieces: &[Piece]) -> bool {
-    let mut ranges: Vec<&Range<u64>> = pieces.iter().map(|piece| &piece.range).collect();
-    ranges.sort_unstable_by_key(|range| range.start);
-    ranges.windows(2).all(|pair| pair[0].end <= pair[1].start)
-}
-
 #[derive(Default)]
 pub struct Views {
-    /// Oldest first. Searching in that order makes a repeated program repeat its choices.
-    views: BTreeMap<ViewId, View>,
-    next_id: ViewId,
+    entries: BTreeMap<ViewId, Entry>,
+    last_id: ViewId,
+    bytes: u64,
+    /// Each view under the home address of each of its pages.
+    by_page: BTreeSet<(u64, ViewId)>,
+    /// Each seam under its first address, with its view and its second. Every gathered block crosses one.
+    by_seam: BTreeSet<(u64, ViewId, u64)>,
+    /// Those with no block, by when they were last taken.
+    empty: BTreeSet<(u64, ViewId)>,
+}
+
+fn run_with(runs: &[Run], address: u64) -> bool {
+    runs.get(runs.partition_point(|run| run.end <= address)).is_some_and(|run| run.start <= address)
 }
 
 impl Views {
     pub fn add(&mut self, reservation: Arc<Reservation>, panes: Vec<Pane>) -> ViewId {
-        let mut view =
-            View { panes, reservation, stretches: Vec::new(), blocks: 0, last_taken: 0, uses: BTreeMap::new() };
-        view.index();
-        self.next_id += 1;
-        self.views.insert(self.next_id, view);
-        self.next_id
+        self.last_id += 1;
+        self.insert(
+            self.last_id,
+            Entry { view: View::new(reservation, panes), blocks: 0, last_taken: 0, uses: BTreeMap::new() },
+        );
+        self.last_id
+    }
+
+    fn insert(&mut self, id: ViewId, entry: Entry) {
+        self.bytes += entry.view.reservation().len;
+        self.by_page.extend(entry.view.panes().iter().map(|pane| (pane.home.start, id)));
+        self.by_seam.extend(entry.view.seams().map(|(end, next)| (end, id, next)));
+        self.empty.extend((entry.blocks == 0).then_some((entry.last_taken, id)));
+        self.entries.insert(id, entry);
+    }
+
+    fn remove(&mut self, id: ViewId) -> Option<Entry> {
+        let entry = self.entries.remove(&id)?;
+        self.bytes -= entry.view.reservation().len;
+        entry.view.panes().iter().for_each(|pane| _ = self.by_page.remove(&(pane.home.start, id)));
+        entry.view.seams().for_each(|(end, next)| _ = self.by_seam.remove(&(end, id, next)));
+        self.empty.remove(&(entry.last_taken, id));
+        Some(entry)
     }
 
     pub fn count(&self) -> usize {
-        self.views.len()
+        self.entries.len()
     }
 
     pub fn bytes(&self) -> u64 {
-        self.views.values().map(|view| view.reservation.len).sum()
+        self.bytes
     }
 
     pub fn get(&self, id: ViewId) -> Option<&View> {
-        self.views.get(&id)
+        self.entries.get(&id).map(|entry| &entry.view)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &View> {
-        self.views.values()
+        self.entries.values().map(|entry| &entry.view)
     }
 
     /// Replaces what is at each pane's address, and returns what was there.
     pub fn swap_mappings(&mut self, mut new: impl FnMut(u64) -> Option<Mapping>) -> Vec<Mapping> {
-        let panes = self.views.values_mut().flat_map(|view| &mut view.panes);
+        let panes = self.entries.values_mut().flat_map(|entry| entry.view.panes_mut());
         panes.filter_map(|pane| std::mem::replace(&mut pane.mapping, new(pane.address))).collect()
     }
 
-    /// A view that shows `len` free bytes in a row, at `address` if that is given.
-    pub fn find(&self, runs: &[Run], len: u64, address: Option<u64>) -> Option<(ViewId, u64, Vec<Piece>)> {
-        let within = address.map_or(0..u64::MAX, |address| address..address.saturating_add(len));
-        self.views.iter().filter(|(_, view)| view.reservation.len >= len).find_map(|(&id, view)| {
-            view.window(runs, len, within.clone()).map(|(address, pieces)| (id, address, pieces))
+    /// The views of at least `len` bytes with a seam that leads from one of `runs` to where `is_free` says. Oldest
+    /// first, which makes a repeated program repeat its choices.
+    fn beside(&self, runs: &[Run], len: u64, is_free: impl Fn(&View, u64) -> bool) -> BTreeMap<ViewId, &View> {
+        let seams = runs.iter().flat_map(|run| self.by_seam.range((run.start + 1, 0, 0)..(run.end + 1, 0, 0)));
+        let views = seams.filter_map(|&(_, id, next)| {
+            Some((id, self.get(id).filter(|view| view.reservation().len >= len && is_free(view, next))?))
+        });
+        views.collect()
+    }
+
+    /// A view that shows `len` free bytes in a row. `run_at` gives the free run that a node is in, if `runs` may lack it.
+    pub fn find(&self, runs: &[Run], len: u64, run_at: impl Fn(NodeId) -> Option<Run>) -> Option<Window> {
+        let is_free =
+            |view: &View, home| run_with(runs, home) || run_with(view.hint(home).and_then(&run_at).as_slice(), home);
+        self.beside(runs, len, is_free).into_iter().find_map(|(id, view)| {
+            let mut more: Vec<Run> = view.hints().filter_map(&run_at).collect();
+            if !more.is_empty() {
+                more.extend(runs);
+                more.sort_unstable_by_key(|run| run.start);
+                more.dedup_by_key(|run| run.start);
+            }
+            let (address, pieces) = view.window(if more.is_empty() { runs } else { &more }, len, 0..u64::MAX)?;
+            Some((id, address, pieces))
         })
     }
 
+    /// The view that shows `len` free bytes at `address`.
+    pub fn find_at(&self, runs: &[Run], len: u64, address: u64) -> Option<Window> {
+        let has_address = |view: &&View| address.wrapping_sub(view.reservation().start) < view.reservation().len;
+        let (id, view) = self.entries.keys().copied().zip(self.iter()).find(|(_, view)| has_address(view))?;
+        view.window(runs, len, address..address.saturating_add(len)).map(|(address, pieces)| (id, address, pieces))
+    }
+
     pub fn enter(&mut self, id: ViewId, now: u64) {
-        if let Some(view) = self.views.get_mut(&id) {
-            view.blocks += 1;
-            view.last_taken = now;
+        if let Some(entry) = self.entries.get_mut(&id) {
+            self.empty.remove(&(entry.last_taken, id));
+            (entry.blocks, entry.last_taken) = (entry.blocks + 1, now);
         }
     }
 
     pub fn leave(&mut self, id: ViewId, streams: impl Iterator<Item = StreamKey>, stamp: u64) {
-        if let Some(view) = self.views.get_mut(&id) {
-            view.blocks -= 1;
-            view.uses.extend(streams.map(|stream| (stream, stamp)));
+        if let Some(entry) = self.entries.get_mut(&id) {
+            entry.blocks -= 1;
+            entry.uses.extend(streams.map(|stream| (stream, stamp)));
+            self.empty.extend((entry.blocks == 0).then_some((entry.last_taken, id)));
         }
+    }
+
+    /// Says which hole the piece of a freed block at `home` is part of now.
+    pub fn note_hole(&mut self, id: ViewId, home: u64, hole: NodeId) {
+        self.entries.get_mut(&id).into_iter().for_each(|entry| entry.view.note_hole(home, hole));
     }
 
     pub fn note_use_of_all(&mut self, stream: StreamKey, stamp: u64) {
-        for view in self.views.values_mut() {
-            view.uses.insert(stream, stamp);
-        }
-    }
-
-    /// The views that nothing can be using, least recently taken first.
-    pub fn unused(&self, passed: impl Fn(StreamKey) -> u64) -> Vec<ViewId> {
-        let is_unused = |view: &View| view.blocks == 0 && view.uses.iter().all(|(&key, &stamp)| passed(key) >= stamp);
-        let mut unused: Vec<_> = self.views.iter().filter(|(_, view)| is_unused(view)).collect();
-        unused.sort_by_key(|(_, view)| view.last_taken);
-        unused.into_iter().map(|(&id, _)| id).collect()
+        self.entries.values_mut().for_each(|entry| _ = entry.uses.insert(stream, stamp));
     }
 
     /// Drops the record of uses that are over, so that short-lived streams do not pile up in it.
     pub fn forget_uses(&mut self, is_over: impl Fn(StreamKey) -> bool) {
-        self.views.values_mut().for_each(|view| view.uses.retain(|&stream, _| !is_over(stream)));
+        self.entries.values_mut().for_each(|entry| entry.uses.retain(|&stream, _| !is_over(stream)));
     }
 
-    pub fn remove(&mut self, id: ViewId) -> Option<View> {
-        self.views.remove(&id)
+    /// Among the `looks` views with no block that were least recently taken, those that nothing can be using.
+    pub fn unused(&self, looks: usize, passed: impl Fn(StreamKey) -> u64) -> Vec<ViewId> {
+        let is_unused = |id: &ViewId| self.entries[id].uses.iter().all(|(&stream, &stamp)| passed(stream) >= stamp);
+        self.empty.iter().take(looks).map(|(_, id)| *id).filter(is_unused).collect()
     }
 
-    /// Takes out every pane whose page `is_gone`, and the views that this empties, to be dropped after unlocking.
-    pub fn remove_pages(&mut self, is_gone: impl Fn(u64) -> bool) -> (Vec<Pane>, Vec<View>) {
-        let mut panes = Vec::new();
-        for view in self.views.values_mut() {
-            panes.extend(view.panes.extract_if(.., |pane| is_gone(pane.home.start)));
-            view.index();
+    pub fn take(&mut self, id: ViewId) -> Option<View> {
+        self.remove(id).map(|entry| entry.view)
+    }
+
+    /// Takes out the panes of the pages at `homes`, and the views that this empties.
+    pub fn take_pages(&mut self, homes: &BTreeSet<u64>) -> (Vec<Pane>, Vec<View>) {
+        let showing = homes.iter().flat_map(|&home| self.by_page.range((home, 0)..(home + 1, 0)));
+        let (mut panes, mut emptied) = (Vec::new(), Vec::new());
+        for id in showing.map(|(_, id)| *id).collect::<BTreeSet<_>>() {
+            let Some(mut entry) = self.remove(id) else { continue };
+            panes.extend(entry.view.take_panes(|home| homes.contains(&home)));
+            if entry.view.panes().is_empty() { emptied.push(entry.view) } else { self.insert(id, entry) }
         }
-        let emptied: Vec<ViewId> =
-            self.views.iter().filter(|(_, view)| view.panes.is_empty()).map(|(&id, _)| id).collect();
-        (panes, emptied.into_iter().filter_map(|id| self.remove(id)).collect())
+        (panes, emptied)
     }
 }

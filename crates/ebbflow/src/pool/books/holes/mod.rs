@@ -21,6 +21,8 @@ pub struct Lane {
     lists: [ListId; 2],
     blocks: u64,
     last_free: u64,
+    /// The stamps up to which its holes have been moved on already: to idle, and to its owner.
+    promoted: [u64; 2],
     key: LaneKey,
 }
 
@@ -83,8 +85,11 @@ impl Holes {
 
     /// Every hole of at least `min_len` bytes in one heap, idle or not.
     pub fn all_in(&self, heap: HeapId, min_len: u64) -> impl Iterator<Item = Span> {
-        let lists = self.lanes_of(heap.arena).map(move |lane| lane.list(heap.class)).chain([self.idle(heap)]);
-        lists.flat_map(move |list| self.fit.holes(list, min_len))
+        self.lists_of(heap).flat_map(move |list| self.fit.holes(list, min_len))
+    }
+
+    pub fn lists_of(&self, heap: HeapId) -> impl Iterator<Item = ListId> {
+        self.lanes_of(heap.arena).map(move |lane| lane.list(heap.class)).chain([self.idle(heap)])
     }
 
     // Lanes
@@ -114,7 +119,8 @@ impl Holes {
         let alone = key.others().is_empty();
         let lists = Class::BOTH.map(|_| self.fit.add_list(if alone { Merge::Always } else { Merge::SameStamp }));
         let hit_key = key.owner().filter(|_| alone && key.arena() == MAIN_ARENA).unwrap_or(StreamKey::ALL);
-        let lane = self.lanes.insert(Lane { hit_key, lists, blocks: 0, last_free: 0, key: key.clone() });
+        let lane =
+            self.lanes.insert(Lane { hit_key, lists, blocks: 0, last_free: 0, promoted: [0; 2], key: key.clone() });
         self.lane_ids.insert(key, lane);
         lane
     }
@@ -126,6 +132,11 @@ impl Holes {
 
     pub fn leave(&mut self, lane: LaneId) {
         self.lanes[lane].blocks -= 1;
+    }
+
+    /// Says that the lane's holes up to these stamps are about to be moved on. Returns whether that is news.
+    pub fn note_promotion(&mut self, lane: LaneId, stamps: [u64; 2]) -> bool {
+        std::mem::replace(&mut self.lanes[lane].promoted, stamps) != stamps
     }
 
     /// Whether there are more than a `few` lanes, and twice as many as were last left.
@@ -154,14 +165,16 @@ impl Holes {
         at: LaneAndClass,
         stream: StreamKey,
         len: u64,
+        most_waste: u64,
         may_take_idle: impl FnOnce() -> bool,
     ) -> Option<(NodeId, u64)> {
         let lane = self.lanes.get_mut(at.lane()).filter(|lane| lane.hit_key == stream)?;
         let own = lane.list(at.class());
-        let found = match self.fit.take(own, len) {
+        let found = match is_close(&self.fit, own, len, most_waste).then(|| self.fit.take(own, len))? {
             Some(found) => found,
             None if may_take_idle() => {
-                self.fit.take_beside(self.heaps[MAIN_ARENA][at.class() as usize].idle, Some(own), len)?
+                let idle = self.heaps[MAIN_ARENA][at.class() as usize].idle;
+                is_close(&self.fit, idle, len, most_waste).then(|| self.fit.take_beside(idle, Some(own), len))??
             }
             None => return None,
         };
@@ -178,15 +191,20 @@ impl Holes {
     }
 
     /// Takes one hole of the lane `own`, or else an idle one.
-    pub fn take(&mut self, heap: HeapId, own: Option<LaneId>, len: u64) -> Option<(NodeId, u64)> {
+    pub fn take(&mut self, heap: HeapId, own: Option<LaneId>, len: u64, most_waste: u64) -> Option<(NodeId, u64)> {
         let (own, idle) = (own.map(|own| self.lanes[own].list(heap.class)), self.idle(heap));
+        if !own.into_iter().chain([idle]).all(|list| is_close(&self.fit, list, len, most_waste)) {
+            return None;
+        }
         own.and_then(|own| self.fit.take(own, len)).or_else(|| self.fit.take_beside(idle, own, len))
     }
 
-    /// Makes a node in use a hole of a lane.
-    pub fn give(&mut self, node: NodeId, to: LaneAndClass, stamp: u64) {
+    /// Makes a node in use a hole of a lane, and returns the hole that it is part of then.
+    pub fn give(&mut self, node: NodeId, to: LaneAndClass, stamp: u64) -> NodeId {
         self.note_free(to.lane(), stamp);
-        self.fit.give(node, self.lanes[to.lane()].list(to.class()), stamp);
+        let lane = &mut self.lanes[to.lane()];
+        lane.promoted = lane.promoted.map(|promoted| promoted.min(stamp.saturating_sub(1)));
+        self.fit.give(node, lane.list(to.class()), stamp)
     }
 
     /// Says that the lane's streams may use something until they pass `stamp`.
@@ -208,7 +226,7 @@ impl Holes {
         moves.iter().for_each(|(hole, _)| self.fit.claim(hole.node));
         for (hole, to) in moves {
             match to {
-                Some((lane, stamp)) => self.give(hole.node, LaneAndClass::new(lane, heap.class), stamp),
+                Some((lane, stamp)) => _ = self.give(hole.node, LaneAndClass::new(lane, heap.class), stamp),
                 None => self.give_idle(hole.node, heap),
             }
         }
@@ -262,6 +280,12 @@ impl Holes {
         self.relocate(heap, holes.map(|hole| (hole, (hole.stamp > 0).then_some((lane, hole.stamp)))).collect());
         self.fit.remove_list(aside.0);
     }
+}
+
+/// Whether taking `len` bytes from `list` leaves no more than `most_waste` of a free chunk unused.
+#[inline(always)]
+fn is_close(fit: &Fit, list: ListId, len: u64, most_waste: u64) -> bool {
+    most_waste == u64::MAX || fit.unused_range_for(list, len).is_none_or(|chunk| chunk - len <= most_waste)
 }
 
 pub struct Aside(ListId);

@@ -41,6 +41,14 @@ impl FromIterator<(ListId, u64)> for Usable {
 }
 
 impl Usable {
+    pub fn lists(&self) -> impl Iterator<Item = (ListId, u64)> {
+        self.0.iter().copied()
+    }
+
+    pub fn leave_out(&mut self, list: ListId) {
+        self.0.retain(|(other, _)| *other != list);
+    }
+
     pub fn allows(&self, span: &Span) -> bool {
         self.0.iter().any(|&(list, latest)| span.list == Some(list) && span.stamp <= latest)
     }
@@ -57,7 +65,11 @@ impl Holes {
             let least = if Some(list) == skimmed { min_len } else { 0 };
             self.fit.holes(list, least).filter(move |hole| hole.stamp <= latest)
         });
-        let mut seeds: Vec<Span> = holes.collect();
+        self.runs_around(holes.collect(), usable)
+    }
+
+    /// By address, the runs that `seeds` are in.
+    pub fn runs_around(&self, mut seeds: Vec<Span>, usable: &Usable) -> Vec<Run> {
         seeds.sort_unstable_by_key(|hole| hole.start);
         let mut runs: Vec<Run> = Vec::with_capacity(seeds.len());
         for seed in seeds {
@@ -66,6 +78,11 @@ impl Holes {
             }
         }
         runs
+    }
+
+    /// The run of a node that may not be a hole any more.
+    pub fn run_at(&self, hint: NodeId, usable: &Usable) -> Option<Run> {
+        self.fit.hole(hint).filter(|hole| usable.allows(hole)).map(|hole| self.run_around(hole, usable))
     }
 
     pub fn run_around(&self, hole: Span, usable: &Usable) -> Run {

@@ -5,7 +5,7 @@ mod steps;
 
 use super::arenas::ArenaPin;
 use super::cell::Locked;
-use super::relief::{Need, Round, Shortage};
+use super::relief::{Need, Round, Shortage, Urgency};
 use super::requests::Wanted;
 use super::{Block, Engine};
 use crate::pool::books::{Allowed, ArenaId, Class, Heaps, Mode, OrderedAfter, Request, Scope, Step, StreamRef, Waiter};
@@ -35,7 +35,9 @@ pub(super) struct Miss<'a> {
     order: OrderedAfter,
     /// As of the start of this attempt.
     peak_live: u64,
+    budget: u64,
     streams_are_busy: bool,
+    wants_own_holes: bool,
     _arena: ArenaPin<'a>,
 }
 
@@ -51,7 +53,9 @@ impl<'a> Miss<'a> {
             order: OrderedAfter::new(known.as_ref().map(|known| known.key)),
             known,
             peak_live: 0,
+            budget: 0,
             streams_are_busy: false,
+            wants_own_holes: false,
             _arena: arena,
         })
     }
@@ -180,7 +184,7 @@ impl<'a> Miss<'a> {
         let policy = &self.engine.settings.policy;
         let cap = match remedy.cap {
             Cap::Held => 0,
-            Cap::Budget => policy.gather_above(self.peak_live),
+            Cap::Budget => self.budget,
             Cap::Spacious => policy.wait_above(self.peak_live),
             Cap::Limit => u64::MAX,
         };
@@ -189,9 +193,12 @@ impl<'a> Miss<'a> {
             cap: cap.min(round.device_cap.unwrap_or(u64::MAX)),
             horizon,
             pages: self.engine.settings.mode == Mode::Pages && round.address_shortages < 2,
+            idle_holes: remedy.takes_idle,
             old_views,
             new_views: old_views && remedy.maps_views,
+            is_thorough: round.has_polled(),
             is_frugal: round.was_refused,
+            splits_any_chunk: round.chunks_stayed || round.urgency >= Urgency::Pressed,
             is_generous: round.chunks_stayed,
         }
     }
@@ -208,12 +215,17 @@ impl Need for Miss<'_> {
         if books.resident_live().saturating_add(len) > books.account().most().min(engine.settings.total_memory) {
             return Ok(Err(shortage));
         }
+        let asks_device = engine.settings.mode != Mode::Off && books.needs_device_room();
         drop(books);
 
+        if asks_device {
+            engine.device_room()?;
+        }
         if !round.has_polled() {
             engine.poll(self.scope())?;
         }
         let books = engine.lock();
+        (self.budget, self.wants_own_holes) = (books.budget(self.peak_live), books.wants_own_holes(len));
         let held_back =
             || books.held_back(heap, self.order.stream(), engine.settings.granule).map(|(_, len)| len).sum();
         self.streams_are_busy = heap.class == Class::Large

@@ -8,7 +8,7 @@ use crate::pool::engine::relief::{Round, Urgency};
 pub(super) enum Cap {
     /// No more than it does.
     Held,
-    /// A little more than the live peak. See `Policy::gather_above`.
+    /// A little more than the live peak. See `Books::budget`.
     Budget,
     /// See `Policy::wait_above`.
     Spacious,
@@ -31,6 +31,7 @@ pub(super) struct Remedy {
     pub applies: fn(&Miss<'_>, &Round) -> bool,
     pub cap: Cap,
     pub waiting: Waiting,
+    pub takes_idle: bool,
     pub maps_views: bool,
     /// Whether memory that is of no use to the request goes back to the driver first.
     pub releases_first: bool,
@@ -42,7 +43,8 @@ pub(super) struct Remedy {
 
 use Cap::*;
 
-pub(super) const REMEDIES: [Remedy; 9] = [
+pub(super) const REMEDIES: [Remedy; 10] = [
+    Remedy::up_to(Held, "gather the stream's own holes").own_holes_only().when(|miss, _| miss.wants_own_holes),
     // While other streams hold much back, what is free shifts with their timing, so a new view would seldom be used
     // twice. Growing, and then waiting, costs less.
     Remedy::up_to(Spacious, "grow beside busy streams").old_views_only().when(streams_are_busy),
@@ -76,6 +78,7 @@ impl Remedy {
             applies: |_, _| true,
             cap,
             waiting: Waiting::No,
+            takes_idle: true,
             maps_views: true,
             releases_first: false,
             is_in_other_class: false,
@@ -89,6 +92,10 @@ impl Remedy {
 
     const fn waiting(self, waiting: Waiting) -> Self {
         Self { waiting, ..self }
+    }
+
+    const fn own_holes_only(self) -> Self {
+        Self { takes_idle: false, ..self }
     }
 
     const fn old_views_only(self) -> Self {
