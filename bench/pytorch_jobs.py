@@ -62,14 +62,18 @@ class Result:
     machine: str = ""
 
 
-def prepare(allocator: str, workload: str) -> None:
-    """Selects the allocator and imports what the workload needs."""
+def select_allocator(allocator: str) -> None:
     os.environ.pop("PYTORCH_CUDA_ALLOC_CONF", None)
     os.environ["PYTORCH_ALLOC_CONF"] = ALLOCATORS[allocator]
     # Many processes share the cores.
     os.environ["OMP_NUM_THREADS"] = "1"
     if allocator == "ebbflow":
         importlib.import_module("ebbflow").torch.install()
+
+
+def prepare(allocator: str, workload: str) -> None:
+    """Selects the allocator and imports what the workload needs."""
+    select_allocator(allocator)
     for name in ("workloads", "torch._dynamo", *LIBRARIES[workload]):
         importlib.import_module(name)
     # Spares the timed steps a pause to scan the libraries' objects.

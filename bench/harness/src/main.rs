@@ -39,6 +39,8 @@ fn replay<A: Allocator>(allocator: &A, device: &Device, trace: &Trace) -> Outcom
     let streams = (0..trace.streams()).map(|_| new_stream(allocator, device)).collect::<Result<Vec<_>, _>>()?;
     let mut slots: Vec<Option<(A::Block, &Stream)>> = (0..trace.slots()).map(|_| None).collect();
     let (mut pass_ns, mut warm_batches, mut first_held) = (Vec::new(), Vec::new(), 0);
+    // A real program's pool is never empty.
+    let _kept = streams.first().map(|stream| allocator.alloc(1, stream));
     for pass in 0..PASSES {
         let mut total = 0.0;
         for batch in trace.events().chunks(BATCH) {
