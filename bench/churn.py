@@ -6,13 +6,15 @@ Needs an idle GPU with 24 GiB, except for the part `sim`, which needs only the `
 
 import argparse
 import json
+import math
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
+from contextlib import contextmanager
 
 import shapes
 from pytorch_jobs import SPAWN, select_allocator
@@ -20,35 +22,56 @@ from tables import print_hardware, print_table
 
 ARMS = ["ebbflow", "expandable"]
 LEAST_AT_GIB = 4
+# These have more blocks when they are larger. The rest have larger ones.
+SCALED = ["cache_small", "cache_large", "tide"]
 
 
 def least_that_works(works: Callable[[float], bool], low: float, high: float, steps: int) -> float:
     """By bisection. Infinite if not even `high` does."""
-    least = float("inf")
+    top = high
     for _ in range(steps):
         middle = (low + high) / 2
-        low, high, least = (low, middle, middle) if works(middle) else (middle, high, least)
-    return high if least == high or works(high) else least
+        low, high = (low, middle) if works(middle) else (middle, high)
+    return high if high < top or works(top) else math.inf
 
 
-def on_sim(name: str, seed: int) -> list[str]:
-    steps, sizes = shapes.requests(name, seed), {}
-    with tempfile.TemporaryDirectory() as folder:
-        log = Path(folder) / "shape.csv"
-        with log.open("w") as out:
-            out.write("Thread,Time,Action,Pointer,Size,Stream\n")
-            for block, size in steps:
-                sizes[block] = size or sizes[block]
-                action = "allocate" if size else "free"
-                out.write(f"1,00:00:00.000000,{action},{(block + 1) << 12:#x},{sizes[block]},0\n")
-        command, live = ["ebbflow", "replay", str(log), "--device", "sim", "--json"], shapes.peak_live(steps)
+@contextmanager
+def on_sim(steps: list[tuple[int, int]]) -> Iterator[Callable[[float | None], dict[str, float] | None]]:
+    """Gives a function that replays `steps` under a limit ÷ live, and returns the figures if they fit."""
+    live, sizes = shapes.peak_live(steps), dict[int, int]()
+    with tempfile.NamedTemporaryFile("w", suffix=".csv") as log:
+        log.write("Thread,Time,Action,Pointer,Size,Stream\n")
+        for block, size in steps:
+            sizes[block] = size or sizes[block]
+            log.write(f"1,00:00:00.000000,{'allocate' if size else 'free'},{(block + 1) << 12:#x},{sizes[block]},0\n")
+        log.flush()
 
-        def fits(ratio: float) -> bool:
-            return subprocess.run([*command, "--limit", str(int(live * ratio))], capture_output=True).returncode == 0
+        def replay(ratio: float | None) -> dict[str, float] | None:
+            limit = ["--limit", str(int(live * ratio))] if ratio else []
+            done = subprocess.run(["ebbflow", "replay", log.name, "--device=sim", "--json", *limit], capture_output=True)
+            if done.returncode and b"out of memory" not in done.stderr:
+                sys.exit(done.stderr.decode())
+            return None if done.returncode else json.loads(done.stdout)
 
-        free = json.loads(subprocess.check_output(command))
-        held, calls = free["peak_held_bytes"] / live, free["driver_calls"] * 1000 / len(steps)
-        return [name, f"{held:.3f}", f"{calls:.0f}", f"{least_that_works(fits, 1, 1.128, 7):.3f}"]
+        yield replay
+
+
+def memory_on_sim(name: str, seed: int) -> list[str]:
+    steps = shapes.requests(name, seed)
+    with on_sim(steps) as replay:
+        free, least = replay(None) or {}, least_that_works(lambda ratio: replay(ratio) is not None, 1, 1.128, 7)
+    held, calls = free["peak_held_bytes"] / free["peak_live_bytes"], free["driver_calls"] * 1000 / len(steps)
+    return [name, f"{held:.3f}", f"{calls:.0f}", f"{least:.3f}"]
+
+
+def scale_on_sim(name: str, seed: int) -> list[str]:
+    """Nanoseconds a request, at the usual size and at ten times the blocks and requests."""
+    row = [name]
+    for times in (1, 10):
+        with on_sim(shapes.requests(name, seed, shapes.SHAPES[name][2] * times, times)) as replay:
+            for runs in ([replay(ratio) for _ in range(3)] for ratio in (None, 1.06)):
+                row.append(f"{min(run['ns_per_call'] if run else math.inf for run in runs):,.0f}")
+    return row
 
 
 def as_tensors(steps: list[tuple[int, int]], limit: int | None = None) -> float | None:
@@ -75,7 +98,7 @@ def with_room(name: str, seed: int) -> tuple[float, float]:
     import torch
 
     steps = shapes.requests(name, seed)
-    seconds = as_tensors(steps) or float("inf")
+    seconds = as_tensors(steps) or math.inf
     return seconds * 1e6 / len(steps), torch.cuda.max_memory_reserved() / shapes.peak_live(steps)
 
 
@@ -122,7 +145,9 @@ def main() -> None:
         parser.error(f"choose from {', '.join(parts)}")
     if "sim" in chosen:
         header = ["Shape", "Held ÷ live", "Driver calls in 1,000 requests", "Least limit ÷ live"]
-        print_table("On sim", header, [on_sim(name, seed) for name in names])
+        print_table("On sim", header, [memory_on_sim(name, seed) for name in names])
+        header = ["Shape", "No limit", "Limit 1.06 × live", "Ten times the blocks: no limit", "Limit 1.06 × live"]
+        print_table("ns a request on sim", header, [scale_on_sim(name, seed) for name in SCALED])
     if chosen == {"sim"}:
         return
     print_hardware()
