@@ -48,7 +48,9 @@ def on_sim(steps: list[tuple[int, int]]) -> Iterator[Callable[[float | None], di
 
         def replay(ratio: float | None) -> dict[str, float] | None:
             limit = ["--limit", str(int(live * ratio))] if ratio else []
-            done = subprocess.run(["ebbflow", "replay", log.name, "--device=sim", "--json", *limit], capture_output=True)
+            done = subprocess.run(
+                ["ebbflow", "replay", log.name, "--device=sim", "--json", *limit], capture_output=True
+            )
             if done.returncode and b"out of memory" not in done.stderr:
                 sys.exit(done.stderr.decode())
             return None if done.returncode else json.loads(done.stdout)
@@ -66,12 +68,12 @@ def memory_on_sim(name: str, seed: int) -> list[str]:
 
 def scale_on_sim(name: str, seed: int) -> list[str]:
     """Nanoseconds a request, at the usual size and at ten times the blocks and requests."""
-    row = [name]
+    rows = []
     for times in (1, 10):
         with on_sim(shapes.requests(name, seed, shapes.SHAPES[name][2] * times, times)) as replay:
-            for runs in ([replay(ratio) for _ in range(3)] for ratio in (None, 1.06)):
-                row.append(f"{min(run['ns_per_call'] if run else math.inf for run in runs):,.0f}")
-    return row
+            runs = [[replay(ratio) for _ in range(3)] for ratio in (None, 1.10, 1.06)]
+        rows.append([min(run["ns_per_call"] if run else math.inf for run in three) for three in runs])
+    return [name, *(f"{usual:,.0f}, {large:,.0f}" for usual, large in zip(*rows, strict=True))]
 
 
 def as_tensors(steps: list[tuple[int, int]], limit: int | None = None) -> float | None:
@@ -146,8 +148,12 @@ def main() -> None:
     if "sim" in chosen:
         header = ["Shape", "Held ÷ live", "Driver calls in 1,000 requests", "Least limit ÷ live"]
         print_table("On sim", header, [memory_on_sim(name, seed) for name in names])
-        header = ["Shape", "No limit", "Limit 1.06 × live", "Ten times the blocks: no limit", "Limit 1.06 × live"]
-        print_table("ns a request on sim", header, [scale_on_sim(name, seed) for name in SCALED])
+        header = ["Shape", "No limit", "Limit 1.10 × live", "Limit 1.06 × live"]
+        print_table(
+            "ns a request on sim: the usual size, ten times the blocks",
+            header,
+            [scale_on_sim(name, seed) for name in SCALED],
+        )
     if chosen == {"sim"}:
         return
     print_hardware()

@@ -152,4 +152,6 @@ def requests(name: str, seed: int, gib: float | None = None, share: float = 1) -
 
 def peak_live(steps: list[tuple[int, int]]) -> int:
     sizes: dict[int, int] = {}
-    return max(itertools.accumulate(sizes.setdefault(block, size) if size else -sizes.pop(block) for block, size in steps))
+    return max(
+        itertools.accumulate(sizes.setdefault(block, size) if size else -sizes.pop(block) for block, size in steps)
+    )

@@ -13,7 +13,7 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 use std::path::Path;
 
-/// A GPU and host memory pool that does not fragment.
+/// A GPU and host memory pool that gathers free pages into one block.
 #[derive(Parser)]
 #[command(name = "ebbflow", bin_name = "ebbflow", version, after_help = EXIT_CODES)]
 struct Arguments {

@@ -1,4 +1,4 @@
-//! A stream-ordered memory pool for GPUs and the host that does not fragment.
+//! A stream-ordered memory pool for GPUs and the host, which gathers scattered free pages into one block.
 //!
 //! ```
 //! use ebbflow::{Buffer, Device, Pool};

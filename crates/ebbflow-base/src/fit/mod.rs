@@ -172,6 +172,19 @@ impl Fit {
         Some(last(Self::right)?.end - last(Self::left)?.start)
     }
 
+    /// Whether nodes in use keep a hole, with the few holes beside it, to less than `len` bytes of its range.
+    #[inline(never)]
+    pub fn is_hemmed_in(&self, hole: NodeId, len: u64) -> bool {
+        const FEW: usize = 4;
+        let wall = |next: fn(&Self, NodeId) -> Option<Span>| {
+            let row = std::iter::successors(Some(self.span(hole)), |span| next(self, span.node)).take(FEW);
+            row.take_while(|span| span.list.is_some()).last().map(|last| (last, next(self, last.node)))
+        };
+        let (Some((first, left)), Some((last, right))) = (wall(Self::left), wall(Self::right)) else { return false };
+        let mut walls = left.iter().chain(&right).peekable();
+        walls.peek().is_some() && walls.all(|wall| wall.list.is_none()) && last.end - first.start < len
+    }
+
     /// Turns a node in use into a hole of `list`, merging it with its neighbours there. Returns the hole.
     pub fn give(&mut self, node: NodeId, list: ListId, stamp: u64) -> NodeId {
         let always = self.always_merges(list);
@@ -180,9 +193,9 @@ impl Fit {
 
     /// A quicker [`Fit::give`], for a list that always merges and has no later stamp.
     #[inline(always)]
-    pub fn give_latest(&mut self, node: NodeId, list: ListId, stamp: u64) {
+    pub fn give_latest(&mut self, node: NodeId, list: ListId, stamp: u64) -> NodeId {
         debug_assert!(self.always_merges(list));
-        self.give_if(node, list, stamp, |_| Some(0));
+        self.give_if(node, list, stamp, |_| Some(0))
     }
 
     /// `merges` is told a neighbour's stamp, and answers with the least that the merged hole must have.

@@ -21,14 +21,16 @@ fn a_loop_makes_no_driver_call_after_its_first_round() {
 
 #[test]
 fn a_great_many_holes_cost_no_driver_call_and_no_growth() {
-    on_sim(|sim| {
-        let (pool, [stream]) = (pool(sim.device(), ""), streams(sim.device()));
-        let blocks: Vec<_> = (0..2 * 65_536).map(|_| pool.alloc(KIB, &stream).unwrap()).collect();
-        let _kept: Vec<_> = blocks.into_iter().step_by(2).collect();
-        let before = pool.stats();
-        (0..1000).for_each(|_| drop(pool.alloc(KIB, &stream).unwrap()));
-        assert_eq!((pool.stats().driver_calls, pool.stats().held_bytes), (before.driver_calls, before.held_bytes));
-    });
+    for settings in ["", "max_idle=4MiB"] {
+        on_sim(move |sim| {
+            let (pool, [stream]) = (pool(sim.device(), settings), streams(sim.device()));
+            let blocks: Vec<_> = (0..2 * 65_536).map(|_| pool.alloc(KIB, &stream).unwrap()).collect();
+            let _kept: Vec<_> = blocks.into_iter().step_by(2).collect();
+            let before = pool.stats();
+            (0..1000).for_each(|_| drop(pool.alloc(KIB, &stream).unwrap()));
+            assert_eq!((pool.stats().driver_calls, pool.stats().held_bytes), (before.driver_calls, before.held_bytes));
+        });
+    }
 }
 
 #[test]

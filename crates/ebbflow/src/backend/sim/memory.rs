@@ -34,6 +34,7 @@ pub(super) struct Memory {
     physical: BTreeMap<u64, Physical>,
     physical_end: u64,
     reservations: BTreeMap<u64, u64>,
+    reserved: u64,
     /// Freed addresses by length. They are handed out again at once, so that stale ones cause trouble.
     spare_addresses: BTreeMap<u64, Vec<u64>>,
     addresses_end: u64,
@@ -48,7 +49,7 @@ fn misuse<T>(detail: String) -> Result<T, Fault> {
 
 impl Memory {
     pub fn reserved(&self) -> u64 {
-        self.reservations.values().sum()
+        self.reserved
     }
 
     pub fn mapping_count(&self) -> usize {
@@ -70,6 +71,7 @@ impl Memory {
             start
         });
         self.reservations.insert(start, len);
+        self.reserved += len;
         start
     }
 
@@ -78,6 +80,7 @@ impl Memory {
             return misuse(format!("{start:#x} is not a whole reservation with nothing mapped"));
         }
         self.reservations.remove(&start);
+        self.reserved -= len;
         self.spare_addresses.entry(len).or_default().push(start);
         Ok(())
     }

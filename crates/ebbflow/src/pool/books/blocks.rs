@@ -78,6 +78,7 @@ impl Books {
         self.arenas.add_live(heap.arena, bytes);
         if let Some((view, _)) = view {
             self.arenas[heap.arena].views_mut().enter(view, self.account.counts().allocations);
+            self.drop_spent_leads(heap);
         }
         Location { address, bytes, at: LaneAndClass::new(lane, heap.class), node, view }
     }

@@ -18,6 +18,7 @@ mod policy;
 mod rations;
 mod room;
 mod routes;
+mod search;
 mod settings;
 mod sleeping;
 mod surplus;
@@ -66,6 +67,7 @@ pub(super) struct Books {
     turns: Turns,
     slack: Slack,
     exchanges: Ration,
+    leads: search::Leads,
     device_room: Option<room::DeviceRoom>,
     settings: Settings,
 }
@@ -77,6 +79,8 @@ struct Switches {
     detour: bool,
     /// A free that leaves fewer live bytes than this has chores.
     chores_below: u64,
+    /// Unless the free memory in a row that it leaves is less than this.
+    chores_from: u64,
     /// Shorter blocks may take an idle hole at once.
     idle_below: u64,
     /// See [`Books::most_waste`].
@@ -174,24 +178,27 @@ impl Books {
     #[inline(always)]
     pub fn put_back(&mut self, at: LaneAndClass, node: NodeId, bytes: u64) -> bool {
         self.account.remove_block(bytes);
-        self.holes.put_back(at, node, self.timelines.now());
+        let hole = self.holes.put_back(at, node, self.timelines.now());
         self.account.live() < self.switches.chores_below
+            && !self.holes.fit().is_hemmed_in(hole, self.switches.chores_from)
     }
 
     /// Works the switches out afresh. The lock's guard calls this, so nothing else has to.
     pub fn set_switches(&mut self, is_watched: bool) {
-        let Settings { mode, max_idle, .. } = self.settings;
+        let Settings { mode, max_idle, granule, .. } = self.settings;
         let (held, reserve) = (self.account.held(), self.account.reserve());
-        let chores_below = match max_idle {
-            _ if self.is_crowded() || self.account.is_closed() => u64::MAX,
-            Some(max_idle) if held > reserve.max(max_idle) => {
-                held - max_idle + self.arenas.asleep_among(self.account.live())
-            }
-            _ => 0,
+        let (chores_below, chores_from) = match max_idle {
+            _ if self.is_crowded() || self.account.is_closed() => (u64::MAX, 0),
+            Some(max_idle) if held > reserve.max(max_idle) => (
+                held - max_idle + self.arenas.asleep_among(self.account.live()),
+                if self.could_release(Heaps::All, 1) { 0 } else { granule },
+            ),
+            _ => (0, 0),
         };
         self.switches = Switches {
             detour: is_watched || mode == Mode::Off || !self.routes.is_empty() || self.arenas[MAIN_ARENA].is_asleep(),
             chores_below,
+            chores_from,
             most_waste: self.most_waste(),
             idle_below: if self.timelines.strict_streams() > 1 {
                 self.settings.policy.own_holes_first_from(self.account.peak_with(0))

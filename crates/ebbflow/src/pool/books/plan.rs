@@ -3,7 +3,7 @@
 use super::Books;
 use super::arenas::ViewId;
 use super::gather::gather;
-use super::holes::{OrderedAfter, Piece, Run, Usable};
+use super::holes::{OrderedAfter, Piece, Run};
 use super::ids::{ArenaId, Class, HeapId, MAIN_ARENA};
 use super::ordering::Reach;
 use super::settings::{Mode, Settings};
@@ -128,39 +128,6 @@ impl Books {
         Some(self.after_waits(request, order, placement))
     }
 
-    /// The runs around the largest usable holes, by address, and whether no others could serve the request. It stops
-    /// looking at a list once it has passed `looks` holes that were of no use or not needed.
-    pub(super) fn largest_runs(&self, heap: HeapId, len: u64, usable: &Usable, looks: usize) -> (Vec<Run>, bool) {
-        let (heap, min_len) = (self.arenas.heap(heap), len.min(self.settings.granule) / 2);
-        if looks == usize::MAX {
-            return (self.holes.runs(usable, min_len), true);
-        }
-        let (mut seeds, mut are_all) = (Vec::new(), true);
-        for (list, latest) in usable.lists() {
-            let (mut found, mut spare) = (0, looks);
-            for hole in self.holes.fit().largest_holes(list, min_len) {
-                let whole = heap.edges_within(hole.start..hole.end).filter(|_| hole.stamp <= latest);
-                let whole = whole.map_or(0, |whole| whole.end - whole.start);
-                if whole == 0 || found >= len {
-                    are_all &= spare > 0;
-                    let Some(fewer) = spare.checked_sub(1) else { break };
-                    spare = fewer;
-                }
-                found += whole;
-                seeds.extend((hole.stamp <= latest).then_some(hole));
-            }
-        }
-        (self.holes.runs_around(seeds, usable), are_all)
-    }
-
-    /// The runs around the smallest holes that are long enough, if larger ones may have to be left whole.
-    fn close_fits(&self, len: u64, usable: &Usable) -> impl Iterator<Item = Run> {
-        let looks = if self.most_waste() == u64::MAX { 0 } else { self.settings.policy.spare_looks };
-        let least = len.saturating_sub(self.settings.granule).max(len / 2);
-        let holes = usable.lists().flat_map(move |(list, _)| self.holes.fit().holes(list, least).take(looks));
-        holes.filter(|hole| usable.allows(hole)).map(|hole| self.holes.run_around(hole, usable))
-    }
-
     fn after_waits(&self, request: &Request, order: &OrderedAfter, placement: Placement) -> Step {
         let waits = self.waits_for(request.heap, order, placement.pieces());
         if waits.is_empty() { Step::Place(placement) } else { Step::Wait(waits) }
@@ -224,7 +191,9 @@ impl Planner<'_> {
         }
 
         if let Some((view, address, pieces)) =
-            books.arenas[heap.arena].views().find(&runs, len, |hint| holes.run_at(hint, &usable).filter(|_| !are_all))
+            books.arenas[heap.arena].views().find(&runs, len, if are_all { 0 } else { looks }, |hint| {
+                holes.run_at(hint, &usable).filter(|_| !are_all)
+            })
         {
             return self.place(Placement::InView { view, address, pieces });
         }

@@ -115,7 +115,8 @@ impl Books {
     pub fn could_release(&self, which: Heaps, bytes: u64) -> bool {
         let whole_bytes = |id: HeapId| -> u64 {
             let everything: Usable = self.holes.lists_of(id).map(|list| (list, u64::MAX)).collect();
-            let (runs, _) = self.largest_runs(id, bytes, &everything, self.settings.policy.spare_looks);
+            let (runs, _) =
+                self.largest_runs(id, bytes.max(self.settings.granule), &everything, self.settings.policy.spare_looks);
             let wholes = runs.iter().filter_map(|run| self.arenas.heap(id).edges_within(run.start..run.end));
             wholes.map(|whole| whole.end - whole.start).sum()
         };

@@ -90,21 +90,18 @@ impl Views {
         panes.filter_map(|pane| std::mem::replace(&mut pane.mapping, new(pane.address))).collect()
     }
 
-    /// The views of at least `len` bytes with a seam that leads from one of `runs` to where `is_free` says. Oldest
-    /// first, which makes a repeated program repeat its choices.
-    fn beside(&self, runs: &[Run], len: u64, is_free: impl Fn(&View, u64) -> bool) -> BTreeMap<ViewId, &View> {
+    /// A view that shows `len` free bytes in a row, from one of `runs` on. It is the oldest, which makes a repeated
+    /// program repeat its choices. `run_at` gives the free run that a node is in, and is tried for `looks` seams that
+    /// lead out of `runs`.
+    pub fn find(&self, runs: &[Run], len: u64, looks: usize, run_at: impl Fn(NodeId) -> Option<Run>) -> Option<Window> {
         let seams = runs.iter().flat_map(|run| self.by_seam.range((run.start + 1, 0, 0)..(run.end + 1, 0, 0)));
-        let views = seams.filter_map(|&(_, id, next)| {
-            Some((id, self.get(id).filter(|view| view.reservation().len >= len && is_free(view, next))?))
-        });
-        views.collect()
-    }
-
-    /// A view that shows `len` free bytes in a row. `run_at` gives the free run that a node is in, if `runs` may lack it.
-    pub fn find(&self, runs: &[Run], len: u64, run_at: impl Fn(NodeId) -> Option<Run>) -> Option<Window> {
-        let is_free =
-            |view: &View, home| run_with(runs, home) || run_with(view.hint(home).and_then(&run_at).as_slice(), home);
-        self.beside(runs, len, is_free).into_iter().find_map(|(id, view)| {
+        let (within, beyond): (Vec<_>, Vec<_>) = seams.partition(|(.., next)| run_with(runs, *next));
+        let leads_to_a_run = |&&(_, id, next): &&(u64, ViewId, u64)| {
+            run_with(self.get(id).and_then(|view| run_at(view.hint(next)?)).as_slice(), next)
+        };
+        let open = within.into_iter().chain(beyond.into_iter().take(looks).filter(leads_to_a_run));
+        open.map(|(_, id, _)| *id).collect::<BTreeSet<_>>().into_iter().find_map(|id| {
+            let view = self.get(id).filter(|view| view.reservation().len >= len)?;
             let mut more: Vec<Run> = view.hints().filter_map(&run_at).collect();
             if !more.is_empty() {
                 more.extend(runs);

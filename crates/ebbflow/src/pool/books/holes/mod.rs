@@ -183,11 +183,11 @@ impl Holes {
     }
 
     #[inline(always)]
-    pub fn put_back(&mut self, at: LaneAndClass, node: NodeId, now: u64) {
+    pub fn put_back(&mut self, at: LaneAndClass, node: NodeId, now: u64) -> NodeId {
         let lane = &mut self.lanes[at.lane()];
         lane.blocks -= 1;
         lane.last_free = now;
-        self.fit.give_latest(node, lane.list(at.class()), now);
+        self.fit.give_latest(node, lane.list(at.class()), now)
     }
 
     /// Takes one hole of the lane `own`, or else an idle one.

@@ -224,7 +224,10 @@ impl Need for Miss<'_> {
         if !round.has_polled() {
             engine.poll(self.scope())?;
         }
-        let books = engine.lock();
+        let mut books = engine.lock();
+        if round.has_polled() && heap.class == Class::Large && engine.settings.mode == Mode::Pages {
+            books.find_leads(heap);
+        }
         (self.budget, self.wants_own_holes) = (books.budget(self.peak_live), books.wants_own_holes(len));
         let held_back =
             || books.held_back(heap, self.order.stream(), engine.settings.granule).map(|(_, len)| len).sum();
