@@ -60,7 +60,10 @@ calls! {
     /// The number that stands for a library below. Does not block.
     fn library(name: Str<'_>) -> u8;
     [unsafe] fn alloc(library: u8, device: u32, bytes: u64, stream: Maybe<usize>) -> u64;
-    [unsafe] fn free(library: u8, device: u32, address: u64) -> ();
+    /// The same on the default stream, if that needs no more than a look at the books. Does not block.
+    fn hit(library: u8, device: u32, bytes: u64) -> Maybe<u64>;
+    /// Does not block. If the free may, that is left to the drop of the result.
+    [unsafe] fn free(library: u8, device: u32, address: u64) -> Maybe<Object>;
     [unsafe] fn fill_many(
         device: u32, ranges: Slice<'_, [u64; 2]>, byte: u8, stream: usize, others: Slice<'_, usize>
     ) -> ();

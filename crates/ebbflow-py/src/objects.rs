@@ -4,18 +4,64 @@ use crate::detached::Detached;
 use crate::{library, to_python, without_gil};
 use ebbflow_bridge::Object;
 use pyo3::prelude::*;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+/// Owns a block, unless its address is 0.
+pub struct Lease {
+    address: AtomicU64,
+    device: u32,
+    library: u8,
+}
+
+impl Lease {
+    /// # Safety
+    /// `stream` is a stream of `device` during this call.
+    #[inline]
+    pub unsafe fn new(py: Python<'_>, library: u8, device: u32, size: u64, stream: Option<usize>) -> PyResult<Self> {
+        // Letting go of the GIL would cost more than a hit does.
+        let hit = (stream == Some(0)).then(|| crate::library().hit(library, device, size).ok()?.get()).flatten();
+        // SAFETY: passed on to the caller.
+        let alloc = || without_gil(py, |table| unsafe { table.alloc(library, device, size, stream.into()) });
+        Ok(Self { address: hit.map_or_else(alloc, Ok)?.into(), device, library })
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address.load(Relaxed)
+    }
+
+    pub fn device(&self) -> u32 {
+        self.device
+    }
+
+    /// Frees the block, or else returns what does that when it is dropped, since it may block.
+    #[inline]
+    fn begin_free(&mut self) -> Option<Object> {
+        let address = Some(std::mem::take(self.address.get_mut())).filter(|&address| address != 0)?;
+        // SAFETY: the block is ours. It fails only in a forked child, which must leave the block alone.
+        unsafe { library().free(self.library, self.device, address) }.ok()?.get()
+    }
+
+    #[inline]
+    pub fn free(mut self, py: Python<'_>) {
+        self.begin_free().into_iter().for_each(|rest| py.detach(|| drop(rest)));
+    }
+}
+
+impl Drop for Lease {
+    #[inline]
+    fn drop(&mut self) {
+        drop(self.begin_free().map(Detached::new));
+    }
+}
 
 /// Device memory, freed when this is collected or by `free`.
 #[pyclass(frozen, weakref, module = "ebbflow._native")]
 pub struct Block {
     #[pyo3(get)]
-    pub address: u64,
+    address: u64,
     #[pyo3(get)]
     size: u64,
-    library: u8,
-    device: u32,
-    is_live: AtomicBool,
+    lease: Lease,
 }
 
 #[pymethods]
@@ -34,42 +80,20 @@ impl Block {
         drop(owner);
         let library = crate::library().library(library.into()).map_err(to_python)?;
         // SAFETY: the caller says that the handle is valid now.
-        unsafe { Self::allocate(py, library, device, size, stream) }
+        let lease = unsafe { Lease::new(py, library, device, size, stream) }?;
+        Ok(Self { address: lease.address(), size, lease })
     }
 
     /// Frees the memory now. Repeating it does nothing.
     fn free(&self, py: Python<'_>) {
-        py.detach(|| self.give_back());
+        self.take().free(py);
     }
 }
 
 impl Block {
-    /// # Safety
-    /// `stream` is a stream of `device` during this call.
-    #[inline]
-    pub unsafe fn allocate(
-        py: Python<'_>,
-        library: u8,
-        device: u32,
-        size: u64,
-        stream: Option<usize>,
-    ) -> PyResult<Self> {
-        // SAFETY: passed on to the caller.
-        let address = without_gil(py, |table| unsafe { table.alloc(library, device, size, stream.into()) })?;
-        Ok(Self { address, size, library, device, is_live: AtomicBool::new(size > 0) })
-    }
-
-    fn give_back(&self) {
-        if self.is_live.swap(false, Relaxed) {
-            // SAFETY: the block is ours. It fails only in a forked child, which must leave the block alone.
-            let _ = unsafe { library().free(self.library, self.device, self.address) };
-        }
-    }
-}
-
-impl Drop for Block {
-    fn drop(&mut self) {
-        Python::try_attach(|py| self.free(py)).unwrap_or_else(|| self.give_back());
+    /// Leaves this with no memory.
+    pub fn take(&self) -> Lease {
+        Lease { address: self.lease.address.swap(0, Relaxed).into(), ..self.lease }
     }
 }
 

@@ -1,8 +1,10 @@
 """What stands in for `cupy.cuda.MemoryPool`."""
 
+import contextlib
 import gc
 import os
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from cupy import cuda
@@ -20,13 +22,16 @@ class MemoryPool(cuda.MemoryPool):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__()
-        self.malloc = _native.CupyAllocator(self, cuda, _NULL_STREAM).malloc
+        self.malloc: Callable[[int], Any] = self._malloc_slowly
+        # Another release of CuPy may have another C interface.
+        with contextlib.suppress(AttributeError, ImportError, KeyError, TypeError, ValueError):
+            self.malloc = _native.CupyAllocator(self, _NULL_STREAM).malloc
 
     def _malloc_slowly(self, size: int) -> Any:
         if size == 0:
             return cuda.MemoryPointer(cuda.Memory(0), 0)
         device = runtime.getDevice()
-        if memory_hook.get_memory_hooks():
+        if memory_hook._has_memory_hooks() and memory_hook.get_memory_hooks():
             return cuda.MemoryPointer(memory_hooks.observed(self._block, device, size), 0)
         block = self._block(device, size)
         return cuda.MemoryPointer(cuda.UnownedMemory(block.address, size, block, device), 0)

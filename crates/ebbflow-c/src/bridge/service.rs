@@ -138,8 +138,14 @@ impl Service for Runtime {
     }
 
     #[inline(always)]
-    unsafe fn free(library: u8, device: u32, address: u64) -> Result<()> {
-        Gpu::get(device)?.free_for(library_of(library)?, address)
+    fn hit(library: u8, device: u32, bytes: u64) -> Result<Maybe<u64>> {
+        let library = library_of(library)?;
+        Ok(Gpu::if_open(device).and_then(|gpu| gpu.hit_for(library, bytes)).into())
+    }
+
+    #[inline(always)]
+    unsafe fn free(library: u8, device: u32, address: u64) -> Result<Maybe<Object>> {
+        Ok(Gpu::get(device)?.free_for(library_of(library)?, address)?.map(Object::new).into())
     }
 
     unsafe fn fill_many(

@@ -65,11 +65,21 @@ impl Gpu {
             // SAFETY: passed on to the caller.
             Some(handle) => unsafe { self.alloc_on_borrowed(library, bytes, handle) },
         }?;
+        Ok(if block.is_empty() { 0 } else { self.keep(block, library) })
+    }
+
+    /// The same on the default stream, if that takes only the quick path. Does not block.
+    #[inline]
+    pub fn hit_for(&self, library: Library, bytes: u64) -> Option<u64> {
+        let stream = self.raw().streams.lasting(0)?.strict(library);
+        self.raw().try_hit(bytes, stream).map(|block| self.keep(block, library))
+    }
+
+    #[inline(always)]
+    fn keep(&self, block: Block, library: Library) -> u64 {
         let address = block.address();
-        if !block.is_empty() {
-            self.raw().blocks.add(address, Entry::of_framework(block, library));
-        }
-        Ok(address)
+        self.raw().blocks.add(address, Entry::of_framework(block, library));
+        address
     }
 
     /// Even a lasting stream is borrowed here, since only then does the pool notice a capture that it was not told of.
@@ -86,10 +96,20 @@ impl Gpu {
         block
     }
 
-    /// Frees what [`Gpu::alloc_for`] gave. Blocks as dropping a [`Block`] does.
+    /// Frees what [`Gpu::alloc_for`] gave. Does not block: a free that may is left to the drop of the result.
     #[inline]
-    pub fn free_for(&self, library: Library, address: u64) -> Result<()> {
+    pub fn free_for(&self, library: Library, address: u64) -> Result<Option<impl Send + Sync + use<>>> {
         self.pool.device().check_process()?;
-        self.raw().blocks.take(address, library).map(|entry| graphs::free(entry.block, entry.born))
+        let Entry { mut block, born, .. } = self.raw().blocks.take(address, library)?;
+        let is_done = !graphs::may_use(born) && block.try_free();
+        Ok((!is_done).then(|| SlowFree(Some(block), born)))
+    }
+}
+
+struct SlowFree(Option<Block>, u32);
+
+impl Drop for SlowFree {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(|block| graphs::free(block, self.1));
     }
 }

@@ -100,11 +100,16 @@ pub(super) fn now() -> u32 {
     CAPTURES_FOLLOWED.load(SeqCst)
 }
 
+/// Whether a capture that began after `born` may be under way.
+#[inline(always)]
+pub(super) fn may_use(born: u32) -> bool {
+    born != now() && ANY_UNDER_WAY.load(SeqCst)
+}
+
 /// Frees a block that was allocated at `born`, or leaves that to the graphs whose capture has begun since and is
 /// still under way: they may have recorded its address.
-#[inline]
 pub(super) fn free(block: Block, born: u32) {
-    if born == now() || !ANY_UNDER_WAY.load(SeqCst) {
+    if !may_use(born) {
         return;
     }
     catch_up();

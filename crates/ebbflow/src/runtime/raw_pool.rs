@@ -100,14 +100,18 @@ impl RawPool {
     pub unsafe fn alloc(&self, bytes: u64, raw: usize) -> Result<u64> {
         // SAFETY: passed on to the caller.
         if let Some(stream) = unsafe { self.streams.registered(raw) }
-            && !graphs::is_behind()
-            && !Self::may_be_tagged()
-            && let Some(block) = self.pool.try_hit(bytes, stream.key(), stream.lane_hint())
+            && let Some(block) = self.try_hit(bytes, stream)
         {
             return Ok(self.add(block, raw));
         }
         // SAFETY: passed on to the caller.
         unsafe { self.alloc_aligned(bytes, 1, raw) }
+    }
+
+    #[inline(always)]
+    pub(super) fn try_hit(&self, bytes: u64, stream: &Stream) -> Option<Block> {
+        let is_usual = !graphs::is_behind() && !Self::may_be_tagged();
+        if is_usual { self.pool.try_hit(bytes, stream.key(), stream.lane_hint()) } else { None }
     }
 
     /// Like [`Pool::alloc_aligned`].

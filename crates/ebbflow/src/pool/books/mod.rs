@@ -183,6 +183,12 @@ impl Books {
             && !self.holes.fit().is_hemmed_in(hole, self.switches.chores_from)
     }
 
+    /// What [`Books::put_back`] would return for a block of `bytes`.
+    #[inline(always)]
+    pub fn may_have_chores_without(&self, bytes: u64) -> bool {
+        self.account.live() - bytes < self.switches.chores_below
+    }
+
     /// Works the switches out afresh. The lock's guard calls this, so nothing else has to.
     pub fn set_switches(&mut self, is_watched: bool) {
         let Settings { mode, max_idle, granule, .. } = self.settings;

@@ -38,3 +38,17 @@ impl PoolCell {
         }
     }
 }
+
+impl Block {
+    /// Frees the block and leaves it with no memory, unless the free would have chores, which may block.
+    #[inline]
+    pub(crate) fn try_free(&mut self) -> bool {
+        let Some(cell) = self.cell.filter(|cell| self.detail.is_none() && !cell.is_inherited()) else { return false };
+        let books = &mut cell.lock_quickly().books;
+        if !books.may_have_chores_without(self.len) {
+            books.put_back(self.at, self.node, self.len);
+            self.cell = None;
+        }
+        self.cell.is_none()
+    }
+}
