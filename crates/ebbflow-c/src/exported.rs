@@ -43,27 +43,16 @@ macro_rules! exported {
     ([$($unsafe:tt)?] $name:ident($($argument:ident: $type:ty),* $(,)?) $(-> $result:ty)? $body:block) => {
         #[unsafe(no_mangle)]
         $($unsafe)? extern "C" fn $name($($argument: $type),*) $(-> $result)? {
-            // Out of line, so that the body's own path saves no registers for it.
-            #[cold]
-            #[inline(never)]
-            unsafe extern "C" fn elsewhere($($argument: $type),*) $(-> $result)? {
+            use std::sync::atomic::AtomicPtr;
+            static KNOWN: AtomicPtr<std::ffi::c_void> = AtomicPtr::new(std::ptr::null_mut());
+            if !$crate::exported::is_known_to_serve()
+                && let Some(first) = $crate::exported::first_copys(concat!(stringify!($name), "\0"), &KNOWN)
+            {
                 type Function = unsafe extern "C" fn($($type),*) $(-> $result)?;
-                static KNOWN: std::sync::atomic::AtomicPtr<std::ffi::c_void> =
-                    std::sync::atomic::AtomicPtr::new(std::ptr::null_mut());
-                let first = $crate::exported::first_copys(concat!(stringify!($name), "\0"), &KNOWN);
                 // SAFETY: it is this same function, in a copy of the same build.
-                unsafe {
-                    first.map_or(here as Function, |first| std::mem::transmute::<_, Function>(first))($($argument),*)
-                }
+                return unsafe { std::mem::transmute::<*mut std::ffi::c_void, Function>(first)($($argument),*) };
             }
-            #[inline(always)]
-            $($unsafe)? extern "C" fn here($($argument: $type),*) $(-> $result)? $body
-
-            // SAFETY: both ask of their caller what this does.
-            #[allow(unused_unsafe)]
-            unsafe {
-                if $crate::exported::is_known_to_serve() { here($($argument),*) } else { elsewhere($($argument),*) }
-            }
+            $body
         }
     };
 }

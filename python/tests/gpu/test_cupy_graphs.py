@@ -155,6 +155,18 @@ def a_failed_capture():
         assert formula(x).get()[0] == 3
 
 
+def a_warm_allocation_elsewhere_spares_another_librarys_capture():
+    captured, other = (cupy.cuda.Stream(non_blocking=True) for _ in range(2))
+    handle, graph = ctypes.c_void_p(captured.ptr), ctypes.c_void_p()
+    with other:
+        keep = cupy.cuda.alloc(512)
+        cupy.cuda.alloc(512)
+        assert driver.cuStreamBeginCapture_v2(handle, 0) == 0
+        assert cupy.cuda.alloc(512).ptr != keep.ptr
+        assert driver.cuStreamEndCapture(handle, ctypes.byref(graph)) == 0
+    assert driver.cuGraphDestroy(graph) == 0
+
+
 def an_abandoned_capture():
     x = warm()
     with cupy.cuda.Stream(non_blocking=True) as stream:
@@ -196,6 +208,7 @@ GROUPS = {
         a_capture_that_another_library_begins,
         an_input_freed_during_the_capture,
         another_thread_spares_a_capture_that_allocates_nothing,
+        a_warm_allocation_elsewhere_spares_another_librarys_capture,
         a_failed_capture,
         an_abandoned_capture,
     ],

@@ -165,6 +165,20 @@ def cupy_graphs_keep_their_memory():
             failed.launch()
 
 
+def cupy_allocates_with_no_python_code():
+    import cupy
+
+    cupy.cuda.alloc(1)
+    before, calls = live("cupy"), []
+    sys.setprofile(lambda frame, event, _: calls.append(frame.f_code) if event == "call" else None)
+    pointer = cupy.cuda.alloc(1000)
+    sys.setprofile(None)
+    assert calls == [] and live("cupy") == before + 1000
+    assert (pointer.mem.ptr, pointer.mem.size, pointer.mem.device_id) == (pointer.ptr, 1000, 0)
+    del pointer
+    assert live("cupy") == before
+
+
 def cupy_calls_memory_hooks():
     import cupy
     from cupy.cuda import memory_hooks
@@ -380,6 +394,7 @@ GROUPS = {
             cupy_arrays_outlive_their_streams,
             cupy_pool_answers_from_ebbflow,
             cupy_graphs_keep_their_memory,
+            cupy_allocates_with_no_python_code,
             cupy_calls_memory_hooks,
             cupy_is_watched_for_peer_access,
             cupy_warns_when_replaced,

@@ -5,6 +5,7 @@ use crate::sync::SpinLock;
 use crate::{Error, Result};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 
 /// What the table needs to know of a block.
@@ -53,13 +54,14 @@ impl<T: Live> Pointers<T> {
         Self(SpinLock::new(Table { map, usage: Default::default() }))
     }
 
+    /// No two live blocks start at one address.
     #[inline(always)]
     pub fn add(&self, address: u64, block: T) {
-        let mut table = self.0.lock();
-        table.usage[block.library() as usize].add(block.bytes());
-        let replaced = either!(&mut table.map, map => map.insert(address, block));
-        drop(table);
-        drop(replaced);
+        let (library, bytes) = (block.library(), block.bytes());
+        // It is built in the table, since a copy of what was just written field by field stalls the processor.
+        let (block, mut table) = (ManuallyDrop::new(block), self.0.lock());
+        table.usage[library as usize].add(bytes);
+        either!(&mut table.map, map => _ = map.entry(address).or_insert_with(|| ManuallyDrop::into_inner(block)));
     }
 
     /// Takes out one of `library`'s blocks.
