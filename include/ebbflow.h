@@ -63,6 +63,9 @@ typedef struct ebbflow_stats {
   uint64_t pages_remapped;
   uint64_t stream_waits;
   uint64_t out_of_memory; /* requests that failed for lack of memory */
+  uint64_t overflow_bytes; /* of the live bytes, those in host memory; see the setting overflow */
+  uint64_t peak_overflow_bytes;
+  uint64_t overflow_held_bytes; /* host memory kept for that, which is not part of held_bytes */
 } ebbflow_stats;
 
 /* `device` is "cuda:N" (in its primary context), "cuda" (the thread's current GPU), "opencl:N", "host", or "auto"

@@ -26,6 +26,9 @@ class _Stats(TypedDict):
     pages_remapped: int
     stream_waits: int
     out_of_memory: int
+    overflow_bytes: int
+    peak_overflow_bytes: int
+    overflow_held_bytes: int
     libraries: dict[str, _LibraryStats]
 
 def configure(mode: str | None = None) -> None:

@@ -15,12 +15,13 @@ def main(arguments: list[str]) -> int:
     """Replaces this process with the command, or returns the exit status that says why it could not."""
     parser = argparse.ArgumentParser(
         prog="ebbflow run",
-        usage="%(prog)s [--limit SIZE] [--record FILE [--sites]] [--quiet] -- COMMAND...",
+        usage="%(prog)s [--limit SIZE] [--overflow SIZE|auto] [--record FILE [--sites]] [--quiet] -- COMMAND...",
         description="Run a command with PyTorch, CuPy and Numba on the pool, in every Python process that it starts.",
         epilog="Exit status: the command's; 2 bad input, 126 the command cannot be run, 127 no such command.",
         allow_abbrev=False,
     )
     parser.add_argument("--limit", metavar="SIZE", help="the most a process holds on a device, such as 16GiB or 80%%")
+    parser.add_argument("--overflow", metavar="SIZE|auto", help="the most host memory to use for what does not fit")
     parser.add_argument("--record", metavar="FILE", help="write the requests to this file, for `ebbflow report`")
     parser.add_argument("--sites", action="store_true", help="keep each request's Python stack in the recording")
     parser.add_argument("--quiet", action="store_true", help="do not print the peaks at exit")
@@ -36,7 +37,7 @@ def main(arguments: list[str]) -> int:
     try:
         if options.record is not None:
             _check_is_no_input(options.record, command)
-        _configure(options.limit, options.record, options.sites)
+        _configure({"limit": options.limit, "overflow": options.overflow}, options.record, options.sites)
     except ValueError as error:
         parser.error(str(error))
 
@@ -54,13 +55,15 @@ def main(arguments: list[str]) -> int:
         return 127 if is_missing else 126
 
 
-def _configure(limit: str | None, record: str | None, sites: bool) -> None:
+def _configure(sizes: dict[str, str | None], record: str | None, sites: bool) -> None:
     settings = []
-    if limit is not None:
+    for key, size in sizes.items():
+        if size is None:
+            continue
         # A comma would start another setting.
-        if "," in limit:
-            raise ValueError(f"--limit: {limit!r} is not a size such as 4096, 512MiB, 1.5GiB or 80%")
-        settings.append(f"limit={limit}")
+        if "," in size:
+            raise ValueError(f"--{key}: {size!r} is not a size such as 4096, 512MiB, 1.5GiB or 80%")
+        settings.append(f"{key}={size}")
     if sites:
         if record is None and "record" not in os.environ.get("EBBFLOW_CONF", "").lower():
             raise ValueError("--sites needs --record FILE")

@@ -40,6 +40,11 @@ class Stats:
     stream_waits: int = 0
     out_of_memory: int = 0
     """How many requests were refused."""
+    overflow_bytes: int = 0
+    """The part of the live blocks that is in host memory, under the setting `overflow`."""
+    peak_overflow_bytes: int = 0
+    overflow_held_bytes: int = 0
+    """Host memory that is kept for that, in use or not. It is not part of `held_bytes`."""
     libraries: Mapping[str, LibraryStats] = field(default_factory=_unused)
     """The shares of "torch", "cupy" and "numba", and of "c" and "cnmem" once they have allocated."""
 

@@ -23,6 +23,9 @@ struct Stats {
     pages_remapped: u64,
     stream_waits: u64,
     out_of_memory: u64,
+    overflow_bytes: u64,
+    peak_overflow_bytes: u64,
+    overflow_held_bytes: u64,
 }
 
 #[repr(C)]
@@ -57,6 +60,9 @@ impl From<ebbflow::Stats> for Stats {
             pages_remapped: stats.pages_remapped,
             stream_waits: stats.stream_waits,
             out_of_memory: stats.out_of_memory,
+            overflow_bytes: stats.overflow_bytes,
+            peak_overflow_bytes: stats.peak_overflow_bytes,
+            overflow_held_bytes: stats.overflow_held_bytes,
         }
     }
 }

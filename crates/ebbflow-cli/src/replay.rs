@@ -4,7 +4,7 @@ use crate::devices::{Choice, MOST_SIMULATED, check_can_simulate};
 use crate::progress::Progress;
 use crate::{BAD_INPUT, BROKEN, Failure, name_of, read_trace};
 use ebbflow::trace::{Pass, Replay, Trace};
-use ebbflow::{Amount, Bytes, Config, Mode, Pool, Stats, Stream};
+use ebbflow::{Amount, Bytes, Config, Mode, Overflow, Pool, Stats, Stream};
 use std::io::Write;
 use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
@@ -23,6 +23,9 @@ pub struct Options {
     /// The most memory the pool may hold, such as 12GiB or 80%
     #[arg(long, value_name = "SIZE")]
     limit: Option<Amount>,
+    /// The most host memory to use for what does not fit, or auto
+    #[arg(long, value_name = "SIZE")]
+    overflow: Option<Overflow>,
     /// Run each trace this many times on one pool
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
     passes: u32,
@@ -56,6 +59,8 @@ impl Outcome {
             "allocations": self.last.allocations,
             "peak_live_bytes": self.stats.peak_live_bytes,
             "peak_held_bytes": self.stats.peak_held_bytes,
+            "overflow_bytes": self.last.overflow_bytes,
+            "peak_overflow_bytes": self.stats.peak_overflow_bytes,
             "driver_calls": self.last.driver_calls,
             "pages_remapped": self.last.pages_remapped,
             "ns_per_call": (self.ns_per_call() * 10.0).round() / 10.0,
@@ -91,7 +96,8 @@ fn write_row(out: &mut impl Write, name: &str, width: usize, cells: &[impl AsRef
 fn replay(trace: &Trace, options: &Options, config: &Config, progress: &Progress) -> Result<Outcome, Failure> {
     let (device, sim) = options.device.open()?;
     // Under a limit that it can simulate, the pool refuses the rest and gives its account.
-    if sim.is_some() && !matches!(config.limit, Some(Amount::Bytes(..=MOST_SIMULATED))) {
+    let is_bounded = matches!(config.limit, Some(Amount::Bytes(..=MOST_SIMULATED))) && config.overflow.is_none();
+    if sim.is_some() && !is_bounded {
         check_can_simulate(trace)?;
     }
     let pool = Pool::with_config(&device, config)?;
@@ -111,7 +117,7 @@ fn replay(trace: &Trace, options: &Options, config: &Config, progress: &Progress
 
 pub fn run(options: &Options, out: &mut impl Write) -> Result<(), Failure> {
     let mut config = Config::from_env()?;
-    config.limit = options.limit.or(config.limit);
+    (config.limit, config.overflow) = (options.limit.or(config.limit), options.overflow.or(config.overflow));
     if matches!((options.device, config.limit), (Choice::Sim, Some(Amount::Percent(_)))) {
         return Err(Failure(BAD_INPUT, "sim has no size to take a percentage of: give the limit in bytes".into()));
     }

@@ -75,8 +75,8 @@ entries! {
         let value = match attribute {
             // The major compute capability.
             75 => 9,
-            // Unified addresses, managed memory, pinned memory in place, pages, their descriptors, and RDMA.
-            41 | 83 | 89 | 91 | 102 | 103 | 110 => 1,
+            // Unified addresses, managed memory, pinned memory in place, pages, their descriptors, RDMA, host pages.
+            41 | 83 | 89 | 91 | 102 | 103 | 110 | 141 => 1,
             18 => Quirk::Integrated.is_on().into(),
             // Whether host memory can be registered.
             99 => (!Quirk::NoHostRegister.is_on()).into(),

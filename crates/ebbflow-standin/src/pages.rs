@@ -13,6 +13,7 @@ use std::os::unix::fs::FileExt;
 const GRANULARITY: u64 = 2 << 20;
 const ADDRESS_SPACE: u64 = 32 << 40;
 const POSIX_DESCRIPTOR: c_int = 1;
+const HOST_NODE: c_int = 3;
 const READ_WRITE: c_int = 3;
 
 #[derive(Clone, Copy)]
@@ -111,8 +112,15 @@ entries! {
 
     fn cuMemCreate(out: Out<Handle>, len: usize, properties: Option<&Properties>, flags: u64) {
         let properties = properties.filter(|_| flags == 0 && out.is_some()).ok_or(INVALID_VALUE)?;
-        let (mut driver, device, len) = (driver(), properties.device()?, check_granular(0, len)?);
         require(!Quirk::PagesRefused.is_on(), NOT_SUPPORTED)?;
+        let (mut driver, len) = (driver(), check_granular(0, len)?);
+        if properties.location.kind == HOST_NODE {
+            require(!Quirk::HostPagesRefused.is_on(), NOT_SUPPORTED)?;
+            require(properties.location.id == 0 && properties.flags == [0; 8], INVALID_VALUE)?;
+            let physical = driver.engine.create_host_page(len);
+            return put(out, driver.add_page(Page { physical, device: 0, is_exportable: false, is_rdma: false }));
+        }
+        let device = properties.device()?;
         driver.charge(device, len)?;
         let physical = driver.engine.create_page(len);
         let (is_exportable, is_rdma) = (properties.handle_types != 0, properties.flags[1] != 0);

@@ -13,9 +13,10 @@ pub enum Quirk {
     NoHostRegister,
     HostRegisterRefused,
     NoNumaNode,
+    HostPagesRefused,
 }
 
-const NAMES: [(&str, Quirk); 9] = [
+const NAMES: [(&str, Quirk); 10] = [
     ("no_context_fence", Quirk::NoContextFence),
     ("rdma_access_refused", Quirk::RdmaAccessRefused),
     ("rdma_map_refused", Quirk::RdmaMapRefused),
@@ -25,6 +26,7 @@ const NAMES: [(&str, Quirk); 9] = [
     ("no_host_register", Quirk::NoHostRegister),
     ("host_register_refused", Quirk::HostRegisterRefused),
     ("no_numa_node", Quirk::NoNumaNode),
+    ("host_pages_refused", Quirk::HostPagesRefused),
 ];
 
 /// Set by `cuInit`.

@@ -52,7 +52,7 @@ impl Setup {
     }
 
     pub fn settings(&self) -> Config {
-        let extras = ["", "", "max_idle=8M", "max_idle=0", "headroom=9M", "reserve=8M", "spill=no"];
+        let extras = ["", "", "max_idle=8M", "max_idle=0", "headroom=9M", "reserve=8M", "spill=no", "overflow=20M"];
         let mut config: Config = self.extra.of(extras).parse().unwrap();
         config.mode = Some(self.mode.of([Mode::Pages, Mode::Pages, Mode::Chunks, Mode::Off]));
         config.limit = self.limit.of([None, Some(12), Some(33), Some(96)]).map(|limit| Amount::Bytes(limit * MIB));

@@ -29,9 +29,12 @@ impl World {
         if self.arrays.iter().any(|array| array.data.stats().device_bytes > 0) || self.lacks_addresses {
             return;
         }
-        assert_eq!((report.held, report.live), (pool.stats().held_bytes, blocks.map(|live| live.block.len()).sum()));
-
         let needed = (bytes + GUARDS).next_multiple_of(2 * MIB);
+        // What is on the host rounds to pages by itself, and a graph's part there is not counted below.
+        if let Some(most) = report.overflow_limit.filter(|&most| most > 0) {
+            return assert!(report.overflow_held + needed > most, "needless: {report}");
+        }
+        assert_eq!((report.held, report.live), (pool.stats().held_bytes, blocks.map(|live| live.block.len()).sum()));
         let room = report.device_free.unwrap() + self.sim.usage().memory;
         let is_full = self.kept(true) + self.kept(false) + needed + report.headroom > room;
         assert!(is_full || self.kept(is_neighbours) + needed > report.limit.unwrap_or(u64::MAX), "needless: {report}");

@@ -63,6 +63,11 @@ def test_sharing_chunks(run):
     run(CASES / "sharing.py", EBBFLOW_CONF="mode=chunks")
 
 
+def test_overflow(run):
+    output = run(CASES / "overflow.py", EBBFLOW_CONF="overflow=6GiB", CUBLAS_WORKSPACE_CONFIG=":4096:8")
+    assert output.count("overflows to host memory") == 1 and output.count("peak overflow") == 1
+
+
 def test_compile(run):
     run(CASES / "compiled.py", TORCHINDUCTOR_COMPILE_THREADS="1")
 

@@ -92,6 +92,9 @@ impl Service for Runtime {
             ("pages_remapped", stats.pages_remapped),
             ("stream_waits", stats.stream_waits),
             ("out_of_memory", stats.out_of_memory),
+            ("overflow_bytes", stats.overflow_bytes),
+            ("peak_overflow_bytes", stats.peak_overflow_bytes),
+            ("overflow_held_bytes", stats.overflow_held_bytes),
         ]);
         Ok(Maybe::Some(Stats { mode: (&gpu.pool.mode()).into(), limit: stats.limit.into(), figures, libraries }))
     }

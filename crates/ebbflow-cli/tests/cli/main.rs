@@ -86,6 +86,18 @@ fn json_gives_every_figure() {
 }
 
 #[test]
+fn overflow_finishes_what_does_not_fit_and_says_so_once_at_each_end() {
+    replay("", LOG, &["--limit", "2MiB"]).assert_fails(1, &["overflow=auto"]);
+    let done = replay("", LOG, &["--limit", "2MiB", "--overflow", "auto", "--passes", "2", "--verify", "--json"]);
+    let (json, lines): (Value, Vec<_>) = (serde_json::from_str(&done.out).unwrap(), done.err.lines().collect());
+    assert!(json["peak_overflow_bytes"].as_u64() >= Some(PEAK_LIVE - (2 << 20)) && json["overflow_bytes"].is_u64());
+    assert!(
+        matches!(lines[..], [first, last] if first.contains("is full") && last.contains("peak overflow")),
+        "{done:?}"
+    );
+}
+
+#[test]
 fn with_several_passes_the_counts_are_those_of_the_last() {
     let json = replay("", LOG.replace("0x7", "0x0"), &["--json", "--passes", "3"]).json();
     assert_eq!([&json["passes"], &json["allocations"], &json["driver_calls"]], [3, 3, 0]);

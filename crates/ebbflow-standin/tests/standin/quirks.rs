@@ -109,3 +109,23 @@ fn memory_is_pinned_without_registering_or_a_numa_node() {
 extern "C" fn fail_this_call() {
     call!(ebbflow_standin_fail(0, 999));
 }
+
+#[test]
+#[ignore = "needs the stand-in driver"]
+fn host_pages_need_no_numa_node() {
+    with_each("host_pages_need_no_numa_node", &["", "no_numa_node"], |device| {
+        let (pool, stream) = (pools(device, "limit=4MiB,overflow=auto").0, device.default_stream());
+        let values: Vec<u32> = (0..2 << 20).collect();
+        assert!(Buffer::from_slice(&pool, &values, &stream).unwrap().to_vec().unwrap() == values);
+        assert_eq!(pool.stats().peak_overflow_bytes, 4 * MIB);
+    });
+}
+
+#[test]
+#[ignore = "needs the stand-in driver"]
+fn host_pages_that_are_refused_late_are_refused_at_the_start() {
+    with_each("host_pages_that_are_refused_late_are_refused_at_the_start", &["host_pages_refused"], |device| {
+        assert!(matches!(Pool::with_config(device, &"overflow=1GiB".parse().unwrap()), Err(Error::Setting { .. })));
+        works_and_gives_all_back(device, Mode::Pages);
+    });
+}

@@ -174,6 +174,13 @@ pub struct OutOfMemory {
     pub device_free: Option<u64>,
     /// The device's memory.
     pub device_total: u64,
+    /// The most host memory that the pool may [overflow](crate::Config::overflow) into: 0 if that is off, and `None` if
+    /// this kind of pool cannot.
+    pub overflow_limit: Option<u64>,
+    /// Bytes of live blocks that are there. They are in none of the figures above.
+    pub overflow_live: u64,
+    /// Bytes that the pool has there, live or not.
+    pub overflow_held: u64,
 }
 
 impl OutOfMemory {
@@ -228,8 +235,19 @@ impl fmt::Display for OutOfMemory {
             write!(f, "It leaves {} of headroom. ", Bytes(self.headroom))?;
         }
         match self.device_free {
-            Some(free) => write!(f, "The device has {} free of {}.", Bytes(free), Bytes(self.device_total)),
-            None => write!(f, "The device has {} in all.", Bytes(self.device_total)),
+            Some(free) => write!(f, "The device has {} free of {}.", Bytes(free), Bytes(self.device_total))?,
+            None => write!(f, "The device has {} in all.", Bytes(self.device_total))?,
+        }
+        match self.overflow_limit {
+            None => Ok(()),
+            Some(0) => write!(f, " The setting overflow=auto would put what does not fit in host memory."),
+            Some(limit) => write!(
+                f,
+                " On the host it holds {} of the {} that the setting overflow allows, with {} live.",
+                Bytes(self.overflow_held),
+                Bytes(limit),
+                Bytes(self.overflow_live),
+            ),
         }
     }
 }

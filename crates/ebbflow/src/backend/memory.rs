@@ -14,6 +14,7 @@ pub(crate) struct Tally {
     calls: AtomicU64,
     held: AtomicU64,
     peak_held: AtomicU64,
+    held_on_host: AtomicU64,
     addresses: AtomicU64,
 }
 
@@ -29,6 +30,11 @@ impl Tally {
     /// Includes memory that is promised but not yet created.
     pub fn held(&self) -> u64 {
         self.held.load(Relaxed)
+    }
+
+    /// Likewise for host pages, which are not part of `held`.
+    pub fn held_on_host(&self) -> u64 {
+        self.held_on_host.load(Relaxed)
     }
 
     pub fn peak_held(&self) -> u64 {
@@ -52,14 +58,26 @@ impl Tally {
 pub(crate) struct Charge {
     device: Device,
     len: u64,
+    is_on_host: bool,
 }
 
 impl Charge {
     pub fn new(device: &Device, len: u64) -> Self {
-        for tally in device.tallies() {
-            tally.held.fetch_add(len, Relaxed);
-        }
-        Self { device: device.clone(), len }
+        Self { device: device.clone(), len, is_on_host: false }.counted()
+    }
+
+    /// For host pages.
+    pub fn on_host(device: &Device, len: u64) -> Self {
+        Self { device: device.clone(), len, is_on_host: true }.counted()
+    }
+
+    fn counted(self) -> Self {
+        self.totals().for_each(|total| _ = total.fetch_add(self.len, Relaxed));
+        self
+    }
+
+    fn totals(&self) -> impl Iterator<Item = &AtomicU64> {
+        self.device.tallies().map(|tally| if self.is_on_host { &tally.held_on_host } else { &tally.held })
     }
 
     pub fn len(&self) -> u64 {
@@ -68,7 +86,7 @@ impl Charge {
 
     pub fn split_off(&mut self, len: u64) -> Self {
         self.len -= len;
-        Self { device: self.device.clone(), len }
+        Self { device: self.device.clone(), len, is_on_host: self.is_on_host }
     }
 
     /// Moves the whole charge into a call that gives the memory back.
@@ -80,9 +98,7 @@ impl Charge {
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        for tally in self.device.tallies() {
-            tally.held.fetch_sub(self.len, Relaxed);
-        }
+        self.totals().for_each(|total| _ = total.fetch_sub(self.len, Relaxed));
     }
 }
 
@@ -133,6 +149,10 @@ pub(crate) struct Page {
 impl Page {
     pub fn new(charge: Charge) -> Result<Arc<Self>> {
         let (device, len) = (&charge.device, charge.len);
+        if charge.is_on_host {
+            let raw = device.call(|backend| backend.pages()?.create_host_page(len))?;
+            return Ok(Self::owning(raw, len, false, charge));
+        }
         let unusable = || Error::Unsupported(format!("{} cannot map pages", device.info().name));
         let mut features = device.usable_page_features().ok_or_else(unusable)?;
         let raw = loop {
@@ -161,6 +181,10 @@ impl Page {
 
     pub fn len(&self) -> u64 {
         self.len
+    }
+
+    pub fn is_on_host(&self) -> bool {
+        self.charge.is_on_host
     }
 
     pub fn export(&self) -> Result<File> {

@@ -11,8 +11,10 @@ pub(crate) mod fence;
 #[cfg(feature = "trace")]
 pub(crate) mod file_lock;
 mod host;
+mod host_pages;
 mod joining;
 pub(crate) mod memory;
+pub(crate) mod notice;
 #[cfg(feature = "opencl")]
 pub(crate) mod opencl;
 pub(crate) mod pattern;
@@ -62,6 +64,14 @@ impl PageFeatures {
     fn plainer(self) -> Option<Self> {
         (self != Self::default()).then_some(Self { exportable: self.exportable && self.rdma, rdma: false })
     }
+}
+
+/// The host's memory, as far as this process may use it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct HostMemory {
+    pub total: u64,
+    /// What could be had without swapping.
+    pub available: u64,
 }
 
 /// Queued work on device memory.
@@ -228,6 +238,10 @@ pub(crate) trait Paging {
     fn reserve_addresses(&self, len: u64) -> Result<u64>;
     fn free_addresses(&self, address: u64, len: u64) -> Result<()>;
     fn create_page(&self, len: u64, features: PageFeatures) -> Result<RawPage>;
+    /// The memory that host pages come from, if the device claims to have them.
+    fn host_memory(&self) -> Option<HostMemory>;
+    /// A page in the host's memory, which kernels use in place. Blocks for as long as pinning it takes.
+    fn create_host_page(&self, len: u64) -> Result<RawPage>;
     fn release_page(&self, page: RawPage) -> Result<()>;
     fn map(&self, address: u64, len: u64, page: RawPage) -> Result<()>;
     /// Makes adjacent mappings usable by this device and by those numbered in `peers`.

@@ -62,7 +62,7 @@ impl HostPool {
 
     fn over(source: &Device, pinner: Option<Arc<Pinner>>, config: &Config) -> Result<Self> {
         // Settings meant for a GPU's pool should do here too.
-        let config = Config { mode: config.mode.filter(|&mode| mode != Mode::Pages), ..config.clone() };
+        let config = Config { mode: config.mode.filter(|&mode| mode != Mode::Pages), overflow: None, ..config.clone() };
         let (pool, stream) = (Pool::open(source, &config, Policy::HOST)?, source.default_stream());
         let shared = Arc::new(Shared { waiting: Waiting::default(), pool, pinner });
         shared.pool.set_holdback(Arc::downgrade(&shared) as _)?;

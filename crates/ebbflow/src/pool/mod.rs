@@ -12,7 +12,7 @@ mod sleep;
 #[cfg(test)]
 mod tests;
 
-pub use api::{Arena, Capture, Config, Pool, Route, Stats};
+pub use api::{Arena, Capture, Config, Overflow, Pool, Route, Stats};
 pub(crate) use books::Policy;
 pub use books::{Contents, Mode, TagStats};
 pub use debug::{Finding, Misuse};

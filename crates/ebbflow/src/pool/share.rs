@@ -42,6 +42,9 @@ impl Block {
         let mut panes = books.slots_under(&location).into_iter().peekable();
         let offset = panes.peek().map_or(0, |(address, _)| self.address() - address);
         let pages = panes.map(|(_, slot)| match slot.page() {
+            Some(page) if page.is_on_host() => {
+                Err(Error::Unsupported("a block that has overflowed to the host cannot be exported".into()))
+            }
             Some(page) => Ok(page.clone()),
             None if slot.is_chunk() => {
                 Err(Error::Unsupported("only pages can be exported, and this is a chunk".into()))

@@ -22,7 +22,7 @@ pub struct Gpu {
     pub(super) configured_limit: Option<Amount>,
     pub(super) counters: [Counter; Library::COUNT],
     /// The live and held peaks from before they were last reset.
-    earlier_peaks: [AtomicU64; 2],
+    earlier_peaks: [AtomicU64; 3],
 }
 
 struct Slot {
@@ -149,6 +149,7 @@ impl Gpu {
         let mut stats = self.stats();
         stats.peak_live_bytes = stats.peak_live_bytes.max(self.earlier_peaks[0].load(Relaxed));
         stats.peak_held_bytes = stats.peak_held_bytes.max(self.earlier_peaks[1].load(Relaxed));
+        stats.peak_overflow_bytes = stats.peak_overflow_bytes.max(self.earlier_peaks[2].load(Relaxed));
         stats
     }
 
@@ -157,6 +158,7 @@ impl Gpu {
         let stats = self.stats();
         self.earlier_peaks[0].fetch_max(stats.peak_live_bytes, Relaxed);
         self.earlier_peaks[1].fetch_max(stats.peak_held_bytes, Relaxed);
+        self.earlier_peaks[2].fetch_max(stats.peak_overflow_bytes, Relaxed);
         self.pool.reset_peaks();
     }
 

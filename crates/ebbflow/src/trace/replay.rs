@@ -30,6 +30,8 @@ pub struct Pass {
     pub driver_calls: u64,
     /// Pages mapped a second time.
     pub pages_remapped: u64,
+    /// Bytes of the blocks left at its end that had overflowed to the host.
+    pub overflow_bytes: u64,
     /// The time taken by the calls, and by queueing the checks if there are any.
     pub elapsed: Duration,
 }
@@ -104,6 +106,7 @@ impl<'a> Replay<'a> {
             calls: done as u64,
             driver_calls: after.driver_calls - before.driver_calls,
             pages_remapped: after.pages_remapped - before.pages_remapped,
+            overflow_bytes: after.overflow_bytes,
             elapsed,
         })
     }

@@ -19,6 +19,7 @@ mod host_buffers;
 mod host_pools;
 mod modes;
 mod out_of_memory;
+mod overflow;
 #[cfg(unix)]
 mod process;
 #[cfg(feature = "trace")]

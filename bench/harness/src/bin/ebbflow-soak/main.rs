@@ -24,7 +24,7 @@ use worker::{Parcel, Worker};
 
 type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
 
-const USAGE: &str = "usage: ebbflow-soak [--seconds 180] [--limit-mib 4096] [--seed 1]";
+const USAGE: &str = "usage: ebbflow-soak [--seconds 180] [--limit-mib 4096] [--overflow-mib 0] [--seed 1]";
 const THREADS: usize = 8;
 /// Times that the load rises and falls. Each third of a run has the same number.
 const TIDES: u32 = 9;
@@ -39,16 +39,18 @@ struct Options {
     seconds: f64,
     /// Blocks are up to 1/32 of this.
     limit: u64,
+    overflow: u64,
     seed: u64,
 }
 
 impl Options {
     fn parse(mut arguments: impl Iterator<Item = String>) -> Outcome<Self> {
-        let mut options = Self { seconds: 180.0, limit: 4 << 30, seed: 1 };
+        let mut options = Self { seconds: 180.0, limit: 4 << 30, overflow: 0, seed: 1 };
         while let Some(name) = arguments.next() {
             match (name.as_str(), arguments.next().and_then(|value| value.parse::<u32>().ok())) {
                 ("--seconds", Some(value @ 1..)) => options.seconds = value.into(),
                 ("--limit-mib", Some(value @ 128..)) => options.limit = u64::from(value) << 20,
+                ("--overflow-mib", Some(value)) => options.overflow = u64::from(value) << 20,
                 ("--seed", Some(value)) => options.seed = value.into(),
                 _ => return Err(format!("{USAGE}\nA run needs 1 second and 128 MiB or more.").into()),
             }
@@ -80,7 +82,10 @@ impl Soak {
         );
         Ok(Self {
             driver: Driver::open()?,
-            pool: Pool::with_config(&device, &format!("limit={},mode=pages", options.limit).parse()?)?,
+            pool: Pool::with_config(
+                &device,
+                &format!("limit={},overflow={},mode=pages", options.limit, options.overflow).parse()?,
+            )?,
             host: HostPool::pinned(&device, &Config::default())?,
             options,
             tally: Tally::default(),

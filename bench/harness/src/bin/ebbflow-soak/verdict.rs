@@ -33,9 +33,15 @@ impl Verdict {
     /// Everything has been freed and trimmed.
     pub fn judge_memory(&mut self, soak: &Soak) {
         let (limit, pool, host) = (soak.options.limit, soak.pool.stats(), soak.host.stats());
-        for (whose, peak) in [("pool", pool.peak_held_bytes), ("driver", PAGE_BYTES.peak())] {
+        let overflow = soak.options.overflow;
+        if overflow > 0 {
+            let peak = pool.peak_overflow_bytes;
+            self.require((1..=overflow).contains(&peak), format!("most bytes on the host: {peak} of {overflow}"));
+        }
+        // The driver's count has the host's pages too.
+        for (whose, peak, more) in [("pool", pool.peak_held_bytes, 0), ("driver", PAGE_BYTES.peak(), overflow)] {
             let words = format!("most bytes held, by the {whose}'s count: {peak} of {limit}");
-            self.require((limit / 10 * 9..=limit).contains(&peak), words);
+            self.require((limit / 10 * 9..=limit + more).contains(&peak), words);
         }
         for (name, level) in [("page handles", &PAGES), ("mappings", &MAPPINGS), ("address bytes", &ADDRESS_BYTES)] {
             let words = format!("{name} left: {}, from a peak of {}", level.now(), level.peak());

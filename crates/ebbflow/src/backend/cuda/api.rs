@@ -35,6 +35,10 @@ impl Location {
     pub fn device(id: c_int) -> Self {
         Self { kind: 1, id }
     }
+
+    pub fn host_node(id: c_int) -> Self {
+        Self { kind: 3, id }
+    }
 }
 
 /// `CUmemAllocationProp`

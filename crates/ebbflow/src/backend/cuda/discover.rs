@@ -1,6 +1,6 @@
 //! Finds GPUs and reads what they can do, without creating a context.
 
-use super::api::{Api, Handle, driver};
+use super::api::{Api, Handle, Location, driver};
 use super::context::{self, Context};
 use super::{Cuda, paging};
 use crate::backend::PageFeatures;
@@ -14,6 +14,8 @@ const REGISTERS_HOST_MEMORY: c_int = 99;
 const HAS_PAGES: c_int = 102;
 const HAS_DESCRIPTORS: c_int = 103;
 const HAS_RDMA_PAGES: c_int = 110;
+const NEAREST_NODE: c_int = 134;
+const HAS_HOST_PAGES: c_int = 141;
 
 pub(crate) fn count() -> Result<u32> {
     let (api, mut count) = (Api::get()?, 0);
@@ -45,18 +47,19 @@ pub(super) fn host_node(api: &Api, device: c_int) -> Option<u32> {
 }
 
 pub(super) fn describe(api: &'static Api, device: c_int, context: Option<Handle>) -> Result<Device> {
-    let has = |attribute| {
+    let attribute = |attribute| {
         let mut value = 0;
         // SAFETY: writes one integer. An old driver refuses attributes that it does not know.
-        unsafe { driver!(api, cuDeviceGetAttribute(&mut value, attribute, device)) }.is_ok() && value != 0
+        unsafe { driver!(api, cuDeviceGetAttribute(&mut value, attribute, device)) }.map_or(0, |_| value)
     };
+    let has = |which| attribute(which) != 0;
     let (mut name, mut total, mut page_size) = ([0u8; 256], 0, 0);
     // SAFETY: the name is given one byte less than it has, so it ends in zero; the other call writes one size.
     unsafe {
         driver!(api, cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
         driver!(api, cuDeviceTotalMem_v2(&mut total, device))?;
     }
-    let properties = paging::properties(device, PageFeatures::default());
+    let properties = paging::properties(Location::device(device), PageFeatures::default());
     let paged = has(HAS_PAGES)
         // SAFETY: reads the properties and writes one size.
         && unsafe { driver!(api, cuMemGetAllocationGranularity(&mut page_size, &properties, 0)) }.is_ok();
@@ -75,6 +78,8 @@ pub(super) fn describe(api: &'static Api, device: c_int, context: Option<Handle>
         info,
         features: PageFeatures { exportable: cfg!(unix) && has(HAS_DESCRIPTORS), rdma: has(HAS_RDMA_PAGES) },
         tried_features: Default::default(),
+        // With no NUMA the node is -1.
+        host_page_node: has(HAS_HOST_PAGES).then(|| attribute(NEAREST_NODE).max(0)),
         is_integrated: has(IS_INTEGRATED),
         registers: has(REGISTERS_HOST_MEMORY).into(),
         reads_pinned: has(READS_PINNED_IN_PLACE),

@@ -16,7 +16,7 @@ pub(crate) mod registry;
 
 pub(super) use discover::{count, current_ordinal};
 
-use super::host::memory::{self, pointer};
+use super::host::{limits, memory::pointer};
 use super::{Backend, CaptureState, HostJob, PageFeatures, Paging, RawEvent, RawStream, Work};
 use crate::{DeviceInfo, Error, Result};
 use api::{CAPTURE_IMPLICIT, NOT_READY, PEER_ACCESS_ALREADY_ENABLED, driver};
@@ -35,6 +35,8 @@ struct Cuda {
     info: DeviceInfo,
     features: PageFeatures,
     tried_features: OnceLock<Option<PageFeatures>>,
+    /// The NUMA node to make host pages on, if the driver has those.
+    host_page_node: Option<c_int>,
     /// Whether its memory is the host's.
     is_integrated: bool,
     /// Whether the driver locks memory that it did not allocate, as far as is known.
@@ -55,7 +57,7 @@ impl Backend for Cuda {
         // SAFETY: writes two sizes.
         unsafe { driver!(context.api, cuMemGetInfo_v2(&mut free, &mut total)) }?;
         // The driver counts the page cache as used, though the system gives that up on demand.
-        let reclaimable = self.is_integrated.then(memory::available).flatten().unwrap_or(0);
+        let reclaimable = self.is_integrated.then(limits::available).flatten().unwrap_or(0);
         Ok(reclaimable.min(total as u64).max(free as u64))
     }
 

@@ -3,7 +3,8 @@
 use super::Cuda;
 use super::api::{Access, Location, PageProperties, driver};
 use crate::Result;
-use crate::backend::{PageFeatures, Paging, RawPage};
+use crate::backend::host::limits;
+use crate::backend::{HostMemory, PageFeatures, Paging, RawPage};
 use std::ffi::c_int;
 use std::fs::File;
 use std::sync::OnceLock;
@@ -12,16 +13,25 @@ const PINNED: c_int = 1;
 const POSIX_DESCRIPTOR: c_int = 1;
 const READ_WRITE: c_int = 3;
 
-pub(super) fn properties(device: c_int, features: PageFeatures) -> PageProperties {
+pub(super) fn properties(location: Location, features: PageFeatures) -> PageProperties {
     PageProperties {
         kind: PINNED,
         handle_types: if features.exportable { POSIX_DESCRIPTOR } else { 0 },
-        location: Location::device(device),
+        location,
         win32_metadata: 0,
         compression: 0,
         rdma: features.rdma.into(),
         usage: 0,
         reserved: [0; 4],
+    }
+}
+
+impl Cuda {
+    fn create(&self, len: u64, properties: &PageProperties) -> Result<RawPage> {
+        let (context, mut page) = (self.context.enter()?, 0);
+        // SAFETY: reads the properties and writes one handle.
+        unsafe { driver!(context.api, cuMemCreate(&mut page, len as usize, properties, 0)) }?;
+        Ok(page)
     }
 }
 
@@ -48,11 +58,15 @@ impl Paging for Cuda {
     }
 
     fn create_page(&self, len: u64, features: PageFeatures) -> Result<RawPage> {
-        let (context, mut page) = (self.context.enter()?, 0);
-        let properties = properties(self.context.device, features);
-        // SAFETY: reads the properties and writes one handle.
-        unsafe { driver!(context.api, cuMemCreate(&mut page, len as usize, &properties, 0)) }?;
-        Ok(page)
+        self.create(len, &properties(Location::device(self.context.device), features))
+    }
+
+    fn host_memory(&self) -> Option<HostMemory> {
+        self.host_page_node.map(|_| limits::host_memory())
+    }
+
+    fn create_host_page(&self, len: u64) -> Result<RawPage> {
+        self.create(len, &properties(Location::host_node(self.host_page_node.unwrap_or(0)), PageFeatures::default()))
     }
 
     fn release_page(&self, page: RawPage) -> Result<()> {

@@ -43,19 +43,3 @@ impl Drop for Allocation {
 pub(in crate::backend) fn pointer(address: u64) -> *mut u8 {
     std::ptr::with_exposed_provenance_mut(address as usize)
 }
-
-/// The machine's memory. Where the system does not say, as much as can be addressed.
-pub(super) fn total() -> u64 {
-    meminfo("MemTotal:").unwrap_or(isize::MAX as u64)
-}
-
-/// What could be had without swapping, where the system says.
-pub(in crate::backend) fn available() -> Option<u64> {
-    meminfo("MemAvailable:")
-}
-
-fn meminfo(field: &str) -> Option<u64> {
-    let text = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let kib = text.lines().find_map(|line| line.strip_prefix(field))?.split_whitespace().next()?;
-    kib.parse::<u64>().ok()?.checked_mul(1024)
-}

@@ -1,5 +1,6 @@
 //! The host as a device: real memory, and a worker thread for each stream.
 
+pub(super) mod limits;
 pub(super) mod memory;
 pub(super) mod queue;
 
@@ -42,7 +43,7 @@ impl Host {
             ordinal: 0,
             name: "host".into(),
             model: "host memory".into(),
-            total_memory: memory::total(),
+            total_memory: limits::total(),
             largest_block: isize::MAX as u64 / 2,
             alignment: memory::ALIGNMENT,
             page_size: None,
@@ -112,7 +113,7 @@ impl Backend for Host {
     }
 
     fn free_memory(&self) -> Result<u64> {
-        Ok(memory::available().unwrap_or(self.info.total_memory))
+        Ok(limits::available().unwrap_or(self.info.total_memory))
     }
 
     fn alloc_chunk(&self, len: u64) -> Result<u64> {

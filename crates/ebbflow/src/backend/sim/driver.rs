@@ -4,7 +4,9 @@ use super::contents::{self, Content};
 use super::machine::{Event, Machine, Op, ruined};
 use super::order::{Clock, Step};
 use super::{Call, Failure, Fault, FaultKind};
-use crate::backend::{Backend, CaptureState, HostJob, PageFeatures, Paging, RawEvent, RawPage, RawStream, Work, lock};
+use crate::backend::{
+    Backend, CaptureState, HostJob, HostMemory, PageFeatures, Paging, RawEvent, RawPage, RawStream, Work, lock,
+};
 use crate::error::DriverErrorKind;
 use crate::sync::{Condvar, Mutex, PoisonError};
 use crate::{DeviceInfo, Error, Result};
@@ -317,6 +319,19 @@ impl Paging for Driver {
                 return Err(Refusal::Driver(DriverErrorKind::Refused, "invalid device"));
             }
             if len > machine.free_memory() { Err(EXHAUSTED) } else { Ok(machine.memory.create(len)) }
+        })
+    }
+
+    fn host_memory(&self) -> Option<HostMemory> {
+        let machine = lock(&self.machine);
+        let total = machine.config.host_memory?;
+        Some(HostMemory { total, available: total.saturating_sub(machine.memory.used_on_host) })
+    }
+
+    fn create_host_page(&self, len: u64) -> Result<RawPage> {
+        self.call(Call::CreatePage, |machine| {
+            let fits = machine.memory.used_on_host.saturating_add(len) <= machine.config.host_memory.unwrap_or(0);
+            if fits { Ok(machine.memory.create_in(len, true)) } else { Err(EXHAUSTED) }
         })
     }
 

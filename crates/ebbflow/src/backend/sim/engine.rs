@@ -82,6 +82,10 @@ impl Engine {
         self.0.memory.create(len)
     }
 
+    pub fn create_host_page(&mut self, len: u64) -> u64 {
+        self.0.memory.create_in(len, true)
+    }
+
     pub fn open_page(&mut self, page: u64) -> Result<(), Fault> {
         self.0.memory.open(page)
     }

@@ -14,6 +14,7 @@ struct Physical {
     len: u64,
     /// Handles and mappings. The memory goes with the last of them.
     references: usize,
+    is_on_host: bool,
 }
 
 struct Mapping {
@@ -29,6 +30,7 @@ struct Mapping {
 pub(super) struct Memory {
     pub contents: Contents,
     pub used: u64,
+    pub used_on_host: u64,
     pub handles: usize,
     pub chunk_peers: Vec<u32>,
     physical: BTreeMap<u64, Physical>,
@@ -85,12 +87,20 @@ impl Memory {
         Ok(())
     }
 
+    fn total(&mut self, is_on_host: bool) -> &mut u64 {
+        if is_on_host { &mut self.used_on_host } else { &mut self.used }
+    }
+
     pub fn create(&mut self, len: u64) -> RawPage {
+        self.create_in(len, false)
+    }
+
+    pub fn create_in(&mut self, len: u64, is_on_host: bool) -> RawPage {
         let start = self.physical_end;
         self.physical_end += len;
-        self.used += len;
+        *self.total(is_on_host) += len;
         self.handles += 1;
-        self.physical.insert(start, Physical { len, references: 1 });
+        self.physical.insert(start, Physical { len, references: 1, is_on_host });
         start
     }
 
@@ -111,8 +121,8 @@ impl Memory {
         let Some(physical) = self.physical.get_mut(&page) else { return misuse(format!("no page {page:#x}")) };
         physical.references -= 1;
         if physical.references == 0 {
-            let range = page..page + physical.len;
-            self.used -= physical.len;
+            let (range, is_on_host) = (page..page + physical.len, physical.is_on_host);
+            *self.total(is_on_host) -= range.end - range.start;
             self.physical.remove(&page);
             self.contents.forget(range.clone());
             self.last_write.clear(range.clone());

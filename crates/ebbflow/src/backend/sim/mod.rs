@@ -46,6 +46,8 @@ pub struct SimConfig {
     pub runs_at_once: bool,
     /// Whether it can fence all streams at once. If not, as before CUDA 12.5, the host can only wait for them.
     pub has_fence_on_all_streams: bool,
+    /// The host's memory, if the device can use pages of it.
+    pub host_memory: Option<u64>,
 }
 
 impl Default for SimConfig {
@@ -61,6 +63,7 @@ impl Default for SimConfig {
             refuses_rdma: false,
             runs_at_once: false,
             has_fence_on_all_streams: true,
+            host_memory: Some(1 << 50),
         }
     }
 }
@@ -159,6 +162,8 @@ pub struct Usage {
     pub memory: u64,
     /// Pinned host bytes.
     pub pinned: u64,
+    /// Bytes in host pages.
+    pub on_host: u64,
     /// Bytes of address space.
     pub addresses: u64,
     /// Handles to pages.
@@ -334,6 +339,7 @@ impl Sim {
         let machine = lock(&self.driver.machine);
         Usage {
             memory: machine.memory.used,
+            on_host: machine.memory.used_on_host,
             pinned: machine.pinned.values().sum(),
             addresses: machine.memory.reserved(),
             pages: machine.memory.handles,

@@ -1,11 +1,12 @@
 //! A pool's settings, from code or from `EBBFLOW_CONF`.
 
+use super::Overflow;
 use crate::pool::books::{Mode, Policy, Settings};
 use crate::{Amount, Device, Error, Result};
 use std::path::PathBuf;
 
 const VARIABLE: &str = "EBBFLOW_CONF";
-const KEYS: &str = "limit, headroom, reserve, max_idle, mode, spill, record, sites, overwrite and debug";
+const KEYS: &str = "limit, headroom, reserve, max_idle, overflow, mode, spill, record, sites, overwrite and debug";
 
 /// A pool's settings. The defaults suit most programs.
 ///
@@ -26,6 +27,9 @@ pub struct Config {
     /// The most free memory that the pool keeps. For a GPU shared with other processes. The pool has no thread,
     /// so memory whose work is unfinished at its free goes at a later free, or at a trim.
     pub max_idle: Option<Amount>,
+    /// The most host memory that serves requests which would otherwise fail. Kernels use it in place, more slowly.
+    /// It needs pages, and a device that can make them on the host.
+    pub overflow: Option<Overflow>,
     /// `None` picks pages where the device has them, else chunks.
     pub mode: Option<Mode>,
     /// Whether unguarded [`Synced`](crate::Synced) data goes to the host when the alternative is to run out.
@@ -47,6 +51,7 @@ impl Default for Config {
             headroom: None,
             reserve: None,
             max_idle: None,
+            overflow: None,
             mode: None,
             spill: true,
             record: None,
@@ -80,7 +85,11 @@ impl Config {
             let reason = "it is more than the limit, or pooling is off".into();
             return Err(Error::Setting { key: "reserve".into(), reason });
         }
+        let (overflow, host_headroom) = Overflow::on(self.overflow, device, page_size)?;
+        let usual_headroom = overflow.filter(|&most| most > 0).map(|_| policy.headroom_for_overflow(info.total_memory));
         Ok(Settings {
+            overflow,
+            host_headroom,
             mode,
             alignment: info.alignment,
             granule: page_size.unwrap_or(Settings::default().granule),
@@ -88,7 +97,7 @@ impl Config {
             total_memory: info.total_memory,
             limit,
             reserve,
-            headroom: bytes("headroom", self.headroom)?.unwrap_or(0),
+            headroom: bytes("headroom", self.headroom)?.or(usual_headroom).unwrap_or(0),
             max_idle: if mode == Mode::Off { Some(0) } else { bytes("max_idle", self.max_idle)? },
             spills: self.spill,
             policy,
@@ -102,6 +111,8 @@ impl Config {
             "headroom" => self.headroom = amount()?,
             "reserve" => self.reserve = amount()?,
             "max_idle" => self.max_idle = amount()?,
+            "overflow" if value.eq_ignore_ascii_case("none") => self.overflow = None,
+            "overflow" => self.overflow = Some(Overflow::parse(value)?),
             "spill" => self.spill = switch(value)?,
             "record" => {
                 self.record = Some(value.into()).filter(|_| !value.is_empty() && !value.eq_ignore_ascii_case("none"))

@@ -3,11 +3,13 @@
 mod arena;
 mod attachments;
 mod config;
+mod overflow;
 mod pool;
 mod sleep;
 mod stats;
 
 pub use arena::{Arena, Capture, Route};
 pub use config::Config;
+pub use overflow::Overflow;
 pub use pool::Pool;
 pub use stats::Stats;

@@ -2,6 +2,7 @@
 
 use super::Pool;
 use crate::Result;
+use crate::pool::books::Class;
 
 /// A pool's figures at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,6 +32,12 @@ pub struct Stats {
     pub stream_waits: u64,
     /// Requests that failed for lack of memory.
     pub out_of_memory: u64,
+    /// The part of the live blocks that has [overflowed](crate::Config::overflow) to the host, after rounding.
+    pub overflow_bytes: u64,
+    /// The most that `overflow_bytes` has been.
+    pub peak_overflow_bytes: u64,
+    /// Host memory kept for that until a trim, in use or not. It is not part of `held_bytes`.
+    pub overflow_held_bytes: u64,
 }
 
 impl Pool {
@@ -52,6 +59,9 @@ impl Pool {
             pages_remapped: counts.pages_remapped,
             stream_waits: counts.stream_waits,
             out_of_memory: counts.out_of_memory,
+            overflow_bytes: account.overflow(),
+            peak_overflow_bytes: account.peak_overflow(),
+            overflow_held_bytes: tally.held_on_host(),
         }
     }
 
@@ -61,17 +71,18 @@ impl Pool {
         self.engine().map(|engine| engine.misses_by_remedy()).unwrap_or_default()
     }
 
-    /// Starts both peaks again from the present values. Does not block.
+    /// Starts the peaks again from the present values. Does not block.
     pub fn reset_peaks(&self) {
         self.engine().iter().for_each(|engine| engine.lock().account_mut().reset_reported_peaks());
     }
 
     /// Bytes that the pool could still serve: its own free memory, plus what the device and the limit allow it
-    /// to add. Does not block.
+    /// to add. Overflow does not count. Does not block.
     pub fn available_bytes(&self) -> Result<u64> {
         let engine = self.engine()?;
         let (device_room, books) = (engine.device_room()?, engine.lock());
         let most = books.account().held().saturating_add(device_room).min(books.account().most());
+        let most = most.saturating_sub(books.kept_from(Class::Large));
         Ok(most.saturating_sub(books.resident_live()))
     }
 }

@@ -22,6 +22,9 @@ pub struct Account {
     /// Since the last trim or reset of the peaks, whichever came later.
     peak_live: u64,
     counts: Counts,
+    /// The part of the live blocks that is on host pages, and its peak since the last reset.
+    overflow: u64,
+    peak_overflow: u64,
     /// The live peak from before the last reset, which policy works from until a trim.
     peak_before_reset: u64,
     /// The live peak from before the last trim, which is reported until a reset.
@@ -49,6 +52,27 @@ impl Account {
     pub(super) fn remove_block(&mut self, bytes: u64) {
         self.live -= bytes;
         self.counts.frees += 1;
+    }
+
+    pub(super) fn add_overflow(&mut self, bytes: u64) {
+        self.overflow += bytes;
+        self.peak_overflow = self.peak_overflow.max(self.overflow);
+    }
+
+    pub(super) fn remove_overflow(&mut self, bytes: u64) {
+        self.overflow -= bytes;
+    }
+
+    pub fn overflow(&self) -> u64 {
+        self.overflow
+    }
+
+    pub fn peak_overflow(&self) -> u64 {
+        self.peak_overflow
+    }
+
+    pub fn held_on_host(&self) -> u64 {
+        self.tally.held_on_host()
     }
 
     pub(super) fn discount(&mut self, bytes: u64) {
@@ -95,7 +119,7 @@ impl Account {
 
     pub fn reset_reported_peaks(&mut self) {
         self.peak_before_reset = self.peak_before_reset.max(self.peak_live);
-        (self.peak_live, self.peak_before_trim) = (self.live, 0);
+        (self.peak_live, self.peak_before_trim, self.peak_overflow) = (self.live, 0, self.overflow);
         self.tally.reset_peak();
     }
 

@@ -3,7 +3,7 @@
 use super::Books;
 use super::arenas::{Slot, ViewId};
 use super::holes::{LaneKey, Piece};
-use super::ids::{HeapId, LaneAndClass, LaneId};
+use super::ids::{Class, HeapId, LaneAndClass, LaneId};
 use super::plan::Request;
 use super::settings::Mode;
 use super::timelines::StreamRef;
@@ -59,8 +59,21 @@ impl Books {
 
     /// Undoes a claim. The stream is ordered after all earlier use of the nodes, so it can stand for that use.
     pub fn unclaim(&mut self, nodes: &[NodeId], heap: HeapId, stream: Option<&StreamRef>) {
-        let to = LaneAndClass::new(self.lane_of(heap.arena, stream), heap.class);
-        nodes.iter().for_each(|&node| _ = self.holes.give(node, to, self.timelines.now()));
+        let lane = self.lane_of(heap.arena, stream);
+        nodes.iter().for_each(|&node| _ = self.give_back(node, lane, heap.class));
+    }
+
+    /// Makes a piece of a block of class `usual` a hole of `lane`, and returns the hole that it is part of then.
+    fn give_back(&mut self, node: NodeId, lane: LaneId, usual: Class) -> NodeId {
+        let class = self.arenas[self.arena_of(lane)].class_at(self.holes.fit().span(node).start, usual);
+        self.holes.give(node, lane, class, self.timelines.now())
+    }
+
+    /// How many of a block's bytes are on host pages.
+    pub fn overflow_of(&self, block: &Location) -> u64 {
+        let heap = self.arenas.heap(HeapId::overflow(self.arena_of(block.at.lane())));
+        let spans = block.nodes().iter().map(|&node| self.holes.fit().span(node));
+        spans.filter(|span| heap.slot_at(span.start).is_some()).map(|span| span.len()).sum()
     }
 
     /// Makes a block of what has been claimed.
@@ -80,7 +93,9 @@ impl Books {
             self.arenas[heap.arena].views_mut().enter(view, self.account.counts().allocations);
             self.drop_spent_leads(heap);
         }
-        Location { address, bytes, at: LaneAndClass::new(lane, heap.class), node, view }
+        let block = Location { address, bytes, at: LaneAndClass::new(lane, heap.class), node, view };
+        self.account.add_overflow(self.overflow_of(&block));
+        block
     }
 
     /// Frees a block into the lane of all the streams that use it, and returns that. `last_user` gets first use.
@@ -97,9 +112,10 @@ impl Books {
             self.arenas[arena].views_mut().leave(view, key.streams(), now);
         }
         let lane = self.holes.lane_for(key);
+        self.account.remove_overflow(self.overflow_of(block));
         for &node in block.nodes() {
             let start = self.holes.fit().span(node).start;
-            let hole = self.holes.give(node, LaneAndClass::new(lane, block.at.class()), now);
+            let hole = self.give_back(node, lane, block.at.class());
             block.view.iter().for_each(|(view, _)| self.arenas[arena].views_mut().note_hole(*view, start, hole));
         }
         self.holes.leave(block.at.lane());
@@ -140,11 +156,14 @@ impl Books {
     /// The pages or chunk under a block, each with the address that the block sees it at.
     pub fn slots_under(&self, block: &Location) -> Vec<(u64, &Slot)> {
         let (id, range) = (self.heap_of(block.at), block.address..block.address + block.bytes);
-        let heap = self.arenas.heap(id);
+        let heap_at = |home| self.arenas[id.arena].heap_at(home, id.class);
         let Some(view) = block.view.as_ref().and_then(|(view, _)| self.arenas[id.arena].views().get(*view)) else {
-            return heap.slots_over(range).collect();
+            return heap_at(range.start).slots_over(range).collect();
         };
-        let panes = view.panes().iter().filter_map(|pane| Some((pane.address, heap.slot_at(pane.home.start)?.1)));
+        let panes = view
+            .panes()
+            .iter()
+            .filter_map(|pane| Some((pane.address, heap_at(pane.home.start).slot_at(pane.home.start)?.1)));
         panes.filter(|(address, slot)| *address < range.end && address + slot.len() > range.start).collect()
     }
 }

@@ -59,7 +59,9 @@ impl Books {
     }
 
     pub fn plan_view(&self, heap: HeapId, pieces: &[Piece]) -> ViewPlan {
-        let slots = pieces.iter().flat_map(|piece| self.arenas.heap(heap).slots_over(piece.range.clone()));
+        let slots = pieces.iter().flat_map(|piece| {
+            self.arenas[heap.arena].heap_at(piece.range.start, heap.class).slots_over(piece.range.clone())
+        });
         let (homes, pages): (Vec<_>, _) =
             slots.filter_map(|(start, slot)| Some((start..start + slot.len(), slot.page()?.clone()))).unzip();
         ViewPlan { offset: pieces[0].range.start - homes[0].start, homes, pages }

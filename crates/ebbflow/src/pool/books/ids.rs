@@ -8,15 +8,17 @@ pub const MAIN_ARENA: ArenaId = 0;
 
 pub type LaneId = usize;
 
-/// Which of an arena's two heaps.
+/// Which of an arena's heaps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Class {
     Small = 0,
     Large = 1,
+    /// Host pages, for what the device has no room for. No block is of this class: only some of its pieces are.
+    Overflow = 2,
 }
 
 impl Class {
-    pub const BOTH: [Self; 2] = [Self::Small, Self::Large];
+    pub const ALL: [Self; 3] = [Self::Small, Self::Large, Self::Overflow];
 
     #[inline(always)]
     pub fn of(len: u64) -> Self {
@@ -24,7 +26,7 @@ impl Class {
     }
 
     pub fn other(self) -> Self {
-        Self::BOTH[1 - self as usize]
+        if self == Self::Small { Self::Large } else { Self::Small }
     }
 }
 
@@ -35,19 +37,27 @@ pub struct HeapId {
 }
 
 impl HeapId {
-    pub fn both(arena: ArenaId) -> [Self; 2] {
-        Class::BOTH.map(|class| Self { arena, class })
+    pub fn all(arena: ArenaId) -> [Self; 3] {
+        Class::ALL.map(|class| Self { arena, class })
+    }
+
+    pub fn on_device(arena: ArenaId) -> [Self; 2] {
+        [Class::Small, Class::Large].map(|class| Self { arena, class })
+    }
+
+    pub fn overflow(arena: ArenaId) -> Self {
+        Self { arena, class: Class::Overflow }
     }
 }
 
-/// A lane, and in the lowest bit a class.
+/// A lane, and in the lowest bit whether a block is large.
 #[derive(Clone, Copy)]
 pub struct LaneAndClass(u32);
 
 impl LaneAndClass {
     #[inline(always)]
     pub const fn new(lane: LaneId, class: Class) -> Self {
-        Self((lane as u32) << 1 | class as u32)
+        Self((lane as u32) << 1 | !matches!(class, Class::Small) as u32)
     }
 
     #[inline(always)]

@@ -12,6 +12,7 @@ mod ids;
 #[cfg(test)]
 mod invariants;
 mod ordering;
+mod overflow;
 mod packing;
 mod plan;
 mod policy;
@@ -156,9 +157,13 @@ impl Books {
         }
     }
 
-    /// Live bytes that have memory behind them.
+    /// Live bytes that have the device's memory behind them.
     pub fn resident_live(&self) -> u64 {
-        self.account.live() - self.arenas.asleep_among(self.account.live())
+        self.account.live().saturating_sub(self.live_elsewhere())
+    }
+
+    fn live_elsewhere(&self) -> u64 {
+        self.arenas.asleep_among(self.account.live()) + self.account.overflow()
     }
 
     /// The node and address for `bytes` that take up `len`, if `at` is `stream`'s own lane and one hole will do.
@@ -195,10 +200,9 @@ impl Books {
         let (held, reserve) = (self.account.held(), self.account.reserve());
         let (chores_below, chores_from) = match max_idle {
             _ if self.is_crowded() || self.account.is_closed() => (u64::MAX, 0),
-            Some(max_idle) if held > reserve.max(max_idle) => (
-                held - max_idle + self.arenas.asleep_among(self.account.live()),
-                if self.could_release(Heaps::All, 1) { 0 } else { granule },
-            ),
+            Some(max_idle) if held > reserve.max(max_idle) => {
+                (held - max_idle + self.live_elsewhere(), if self.could_release(Heaps::All, 1) { 0 } else { granule })
+            }
             _ => (0, 0),
         };
         self.switches = Switches {

@@ -97,7 +97,8 @@ impl Books {
     pub(super) fn waits_for(&self, heap: HeapId, order: &OrderedAfter, pieces: &[Piece]) -> Vec<PendingWait> {
         let mut latest = BTreeMap::<StreamKey, u64>::new();
         for hole in pieces.iter().flat_map(|piece| self.holes.under(piece)) {
-            let lane = self.lanes_with_holes(heap).find(|lane| hole.list == Some(lane.list(heap.class)));
+            let class = self.arenas[heap.arena].class_at(hole.start, heap.class);
+            let lane = self.holes.lanes_of(heap.arena).find(|lane| hole.list == Some(lane.list(class)));
             for stream in lane.and_then(|lane| lane.key().blockers(order.stream(), false)).into_iter().flatten() {
                 let stamp = latest.entry(stream).or_default();
                 *stamp = hole.stamp.max(*stamp);
@@ -145,7 +146,7 @@ impl Books {
             };
             for stream in self.blockers(lane, taker).into_iter().flatten() {
                 let holes =
-                    HeapId::both(arena).into_iter().flat_map(|heap| self.holes.fit().holes(lane.list(heap.class), 0));
+                    HeapId::all(arena).into_iter().flat_map(|heap| self.holes.fit().holes(lane.list(heap.class), 0));
                 for hole in holes.filter(|hole| self.timelines.passed(stream) < hole.stamp) {
                     *held_back.entry(stream).or_default() += hole.len();
                 }
@@ -174,7 +175,7 @@ impl Books {
             if !self.holes.note_promotion(id, [to_idle, to_owner]) {
                 continue;
             }
-            for heap in HeapId::both(arena) {
+            for heap in HeapId::all(arena) {
                 let holes = self.holes.fit().holes(self.holes.lane(id).list(heap.class), 0);
                 let due: Vec<_> = holes.filter(|hole| hole.stamp <= to_owner).collect();
                 let mut own_lane = || self.holes.lane_for(LaneKey::of(arena, owner));

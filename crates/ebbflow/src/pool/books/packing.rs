@@ -29,7 +29,10 @@ impl Books {
         for (index, location) in blocks.into_iter().enumerate().filter_map(|(index, block)| Some((index, block?))) {
             let heap = self.heap_of(location.at);
             let len = location.nodes().iter().map(|&node| self.holes.fit().span(node).len()).sum();
-            if self.arenas[heap.arena].can_move() && len == location.bytes.next_multiple_of(self.settings.alignment) {
+            if self.arenas[heap.arena].can_move()
+                && self.overflow_of(&location) == 0
+                && len == location.bytes.next_multiple_of(self.settings.alignment)
+            {
                 heaps.entry(heap).or_default().push(Item { index, location, len });
             }
         }

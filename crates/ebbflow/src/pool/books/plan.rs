@@ -3,7 +3,7 @@
 use super::Books;
 use super::arenas::ViewId;
 use super::gather::gather;
-use super::holes::{OrderedAfter, Piece, Run};
+use super::holes::{OrderedAfter, Piece, Run, Usable};
 use super::ids::{ArenaId, Class, HeapId, MAIN_ARENA};
 use super::ordering::Reach;
 use super::settings::{Mode, Settings};
@@ -33,6 +33,10 @@ impl Request {
 pub struct Allowed {
     /// Held bytes must not grow past this.
     pub cap: u64,
+    /// Nor past this, which is what the device has turned out to give.
+    pub device_cap: u64,
+    /// Whether what the device lacks may come from host pages.
+    pub overflows: bool,
     /// Its stream may wait for the fences on frees up to this stamp.
     pub horizon: u64,
     /// Whether to grow by pages, and not by a chunk.
@@ -71,11 +75,13 @@ pub enum Step {
     Wait(Vec<PendingWait>),
     /// Create pages of these sizes at the start of a vacant range.
     Grow {
+        heap: HeapId,
         vacant: Span,
         pages: Vec<u64>,
     },
     /// Reserve addresses: ideally `wanted`, and at least `least`.
     Reserve {
+        heap: HeapId,
         wanted: u64,
         least: u64,
     },
@@ -98,26 +104,33 @@ fn total(pages: &[u64]) -> u64 {
 }
 
 /// One request against the books as they are now.
-struct Planner<'a> {
-    books: &'a Books,
-    request: &'a Request,
-    order: &'a OrderedAfter,
-    allowed: &'a Allowed,
-    /// The bytes that the pool may still grow by.
-    allowance: u64,
-    peak_live: u64,
+pub(super) struct Planner<'a> {
+    pub books: &'a Books,
+    pub request: Request,
+    pub order: &'a OrderedAfter,
+    pub allowed: &'a Allowed,
+    /// The bytes that the request's heap may still grow by.
+    pub allowance: u64,
+    pub peak_live: u64,
 }
 
 impl Books {
     pub fn plan(&self, request: &Request, order: &OrderedAfter, allowed: &Allowed) -> Step {
-        let allowance = allowed.cap.min(self.account.most()).saturating_sub(self.account.held());
+        let most = allowed.device_cap.min(self.account.most()).saturating_sub(self.kept_from(request.heap.class));
+        let allowance = allowed.cap.min(most).saturating_sub(self.account.held());
         let peak_live = self.account.peak_with(request.bytes);
-        Planner { books: self, request, order, allowed, allowance, peak_live }.plan()
+        let planner = Planner { books: self, request: *request, order, allowed, allowance, peak_live };
+        match planner.plan() {
+            Step::Short(_) if allowed.overflows => planner.overflow(),
+            step => step,
+        }
     }
 
     /// Where a block at exactly `address` would go, if those bytes are free.
     pub fn plan_at(&self, request: &Request, order: &OrderedAfter, address: u64) -> Option<Step> {
-        let runs = self.holes.runs(&self.usable(request.heap, order, Reach::Anything), 0);
+        let heaps = [request.heap, HeapId::overflow(request.heap.arena)];
+        let lists = heaps.map(|heap| self.usable(heap, order, Reach::Anything));
+        let runs = self.holes.runs(&lists.iter().flat_map(Usable::lists).collect(), 0);
         let end = address.checked_add(request.len)?;
         let at_home = |run: &Run| Placement::Home(Piece::of(run, address..end));
         let placement = runs.iter().find(|run| run.start <= address && end <= run.end).map(at_home).or_else(|| {
@@ -136,7 +149,7 @@ impl Books {
     /// The free memory as a request in `arena` sees it.
     pub fn free_bytes(&self, arena: ArenaId, order: &OrderedAfter) -> FreeBytes {
         let mut sums = FreeBytes::default();
-        for heap in self.arenas().filter(|(_, arena)| !arena.is_asleep()).flat_map(|(id, _)| HeapId::both(id)) {
+        for heap in self.arenas().filter(|(_, arena)| !arena.is_asleep()).flat_map(|(id, _)| HeapId::on_device(id)) {
             let free: u64 = self.holes.all_in(heap, 0).map(|hole| hole.len()).sum();
             if heap.arena != arena {
                 sums.withheld += free;
@@ -153,9 +166,9 @@ impl Books {
 }
 
 impl Planner<'_> {
-    fn plan(&self) -> Step {
+    pub fn plan(&self) -> Step {
         let Self { books, allowed, allowance, .. } = *self;
-        let Request { heap, len, .. } = *self.request;
+        let Request { heap, len, .. } = self.request;
         if books.settings.mode == Mode::Off {
             return if len <= allowance { Step::Chunk(len) } else { Step::Short(len - allowance) };
         }
@@ -185,15 +198,14 @@ impl Planner<'_> {
         let in_place = in_place.min_by_key(|(missing, vacant)| (*missing, vacant.len()));
         let (missing, vacant) = in_place.map_or((len, None), |(missing, vacant)| (missing, Some(vacant)));
         let pages = self.pages_for(missing, allowance.min(vacant.map_or(u64::MAX, |vacant| vacant.len())));
-        let gathers = allowed.old_views && heap.class == Class::Large;
+        let gathers = allowed.old_views && heap.class != Class::Small;
         if !gathers || self.is_within_budget(total(&pages)) && total(&pages) <= allowance {
             return self.grow(vacant, pages);
         }
 
-        if let Some((view, address, pieces)) =
-            books.arenas[heap.arena].views().find(&runs, len, if are_all { 0 } else { looks }, |hint| {
-                holes.run_at(hint, &usable).filter(|_| !are_all)
-            })
+        let (views, run_at) =
+            (books.arenas[heap.arena].views(), |hint| holes.run_at(hint, &usable).filter(|_| !are_all));
+        if let Some((view, address, pieces)) = views.windows(&runs, len, if are_all { 0 } else { looks }, run_at).next()
         {
             return self.place(Placement::InView { view, address, pieces });
         }
@@ -208,14 +220,14 @@ impl Planner<'_> {
             },
             Err(shortfall) => match self.pages_for(shortfall, allowance) {
                 fewer if total(&fewer) >= total(&pages) => self.grow(vacant, pages),
-                fewer => self.grow(holes.fit().holes(holes.vacant(heap), total(&fewer)).next(), fewer),
+                fewer => self.grow_anywhere(fewer),
             },
         }
     }
 
     /// Gathers the stream's own `runs` and no more idle memory than they lack, if they are a good part of the block.
     fn top_up(&self, mut runs: Vec<Run>, shortfall: u64) -> Option<Vec<Piece>> {
-        let (Request { heap, len, .. }, books) = (*self.request, self.books);
+        let (Request { heap, len, .. }, books) = (self.request, self.books);
         let more = shortfall + 2 * books.largest_page();
         let idle = books.holes.fit().holes(books.holes.idle(heap), more).next().filter(|_| shortfall <= len / 4 * 3)?;
         runs.push(Run { first: idle.node, start: idle.start, end: idle.start + more });
@@ -235,17 +247,19 @@ impl Planner<'_> {
     fn place(&self, placement: Placement) -> Step {
         match self.allowed.horizon {
             0 => Step::Place(placement),
-            _ => self.books.after_waits(self.request, self.order, placement),
+            _ => self.books.after_waits(&self.request, self.order, placement),
         }
     }
 
+    /// Making a host page takes far longer than mapping one again.
     fn is_within_budget(&self, more: u64) -> bool {
-        self.books.account.held() + more <= self.books.budget(self.peak_live)
+        self.request.heap.class != Class::Overflow
+            && self.books.account.held() + more <= self.books.budget(self.peak_live)
     }
 
     fn chunk(&self) -> Step {
         let Settings { granule, alignment, largest_block, policy, .. } = self.books.settings;
-        let Request { heap, len, .. } = *self.request;
+        let Request { heap, len, .. } = self.request;
         let least = if heap.class == Class::Large { policy.page(self.peak_live, u64::MAX, granule) } else { 0 };
         let wanted = if self.allowed.is_generous { len.next_power_of_two() } else { len };
         let largest = self.allowance.min(largest_block);
@@ -258,20 +272,25 @@ impl Planner<'_> {
 
     /// Page sizes that cover `missing` bytes, going past that only as far as `allowance`, and not at all once the
     /// budget is spent.
-    fn pages_for(&self, missing: u64, allowance: u64) -> Vec<u64> {
-        let (granule, page) = (self.books.settings.granule, self.books.page_for(self.request, missing));
+    pub fn pages_for(&self, missing: u64, allowance: u64) -> Vec<u64> {
+        let (granule, page) = (self.books.settings.granule, self.books.page_for(&self.request, missing));
         let least = missing.next_multiple_of(granule);
         let is_exact = self.allowed.is_frugal || !self.is_within_budget(least);
         let most = if is_exact { least } else { least.max(allowance - allowance % granule) };
         (0..least).step_by(page as usize).map(|covered| page.min(most - covered)).collect()
     }
 
+    pub fn grow_anywhere(&self, pages: Vec<u64>) -> Step {
+        let holes = &self.books.holes;
+        self.grow(holes.fit().holes(holes.vacant(self.request.heap), total(&pages)).next(), pages)
+    }
+
     fn grow(&self, vacant: Option<Span>, pages: Vec<u64>) -> Step {
         let least = total(&pages);
         match vacant {
             _ if least > self.allowance => Step::Short(least - self.allowance),
-            Some(vacant) => Step::Grow { vacant, pages },
-            None => Step::Reserve { wanted: self.next_region(least), least },
+            Some(vacant) => Step::Grow { heap: self.request.heap, vacant, pages },
+            None => Step::Reserve { heap: self.request.heap, wanted: self.next_region(least), least },
         }
     }
 

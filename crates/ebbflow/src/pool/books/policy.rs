@@ -135,6 +135,18 @@ impl Policy {
         if self.is_scarce && may_exchange { by_room.min(peak_live / 16) } else { by_room }
     }
 
+    /// What large blocks leave of the `most` that the device can hold, in a pool that overflows. Small blocks are used
+    /// often and for little, so they would lose most on the host.
+    pub fn kept_for_small_blocks(&self, most: u64) -> u64 {
+        (most / 64).min(32 * MIB)
+    }
+
+    /// The headroom of a pool that overflows, unless one is set. It would else fill the device to the last byte, and
+    /// the driver needs memory to load a kernel or make a handle.
+    pub fn headroom_for_overflow(&self, total_memory: u64) -> u64 {
+        (total_memory / 64).min(512 * MIB)
+    }
+
     /// Whether an arena keeps more views than is reasonable for `held` bytes. Each takes up addresses and one of the
     /// process's memory maps, and lengthens the search for a view of its pages.
     pub fn too_many_views(&self, views: usize, view_bytes: u64, held: u64) -> bool {

@@ -4,7 +4,7 @@ use super::Books;
 use super::ids::{Class, MAIN_ARENA};
 use super::plan::Request;
 use super::rations::{Ration, Slack};
-use super::settings::Mode;
+use super::settings::{Mode, Settings};
 
 /// What the device could still give when it was last asked, and what the pool held then.
 #[derive(Clone, Copy)]
@@ -34,6 +34,13 @@ impl Books {
     /// What both the device and the limit leave.
     fn room(&self) -> u64 {
         self.device_room().min(self.account.most().saturating_sub(self.account.held()))
+    }
+
+    /// The device memory that growth of `class` leaves for small blocks.
+    pub fn kept_from(&self, class: Class) -> u64 {
+        let Settings { policy, total_memory, granule, .. } = self.settings;
+        let kept = policy.kept_for_small_blocks(self.account.most().min(total_memory));
+        if class == Class::Large && self.settings.overflows() { kept - kept % granule } else { 0 }
     }
 
     /// Up to this many held bytes the pool grows rather than gathers.
@@ -74,6 +81,7 @@ impl Books {
         let (peak_live, room) = (self.account.peak_with(request.bytes), self.room().saturating_sub(missing));
         match request.heap.class {
             Class::Small => granule,
+            Class::Overflow => policy.page(self.settings.overflow.unwrap_or(0), u64::MAX, granule),
             Class::Large if request.heap.arena != MAIN_ARENA && self.arenas[request.heap.arena].is_frozen() => {
                 let size = self.arenas.heap(request.heap).len() + request.len;
                 policy.page(peak_live.max(size.saturating_mul(128)), room, granule)

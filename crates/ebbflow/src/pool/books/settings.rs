@@ -40,7 +40,17 @@ pub struct Settings {
     pub headroom: u64,
     pub max_idle: Option<u64>,
     pub spills: bool,
+    /// The most that it holds on host pages. `None` if this kind of pool has none.
+    pub overflow: Option<u64>,
+    /// The host memory that those leave available.
+    pub host_headroom: u64,
     pub policy: Policy,
+}
+
+impl Settings {
+    pub fn overflows(&self) -> bool {
+        self.overflow.is_some_and(|most| most > 0)
+    }
 }
 
 /// Chunks, with no limit, on a device of no size.
@@ -57,6 +67,8 @@ impl Default for Settings {
             headroom: 0,
             max_idle: None,
             spills: false,
+            overflow: None,
+            host_headroom: 0,
             policy: Policy::USUAL,
         }
     }

@@ -34,7 +34,7 @@ impl Books {
     /// left in free memory may be claimed later with `alloc_at`, or read by the next graph.
     pub fn parts_to_save(&self, id: ArenaId) -> Vec<Part> {
         let mut parts = Vec::new();
-        for heap in HeapId::both(id) {
+        for heap in HeapId::on_device(id) {
             let free = if self.arenas[id].is_frozen() { BTreeMap::new() } else { self.free_stretches(heap) };
             let around = |at: u64| -> Option<Range<u64>> {
                 free.range(..=at).next_back().map(|(&start, &end)| start..end).filter(|free| free.contains(&at))

@@ -27,6 +27,8 @@ pub struct Idle {
     /// It stops once it has this many bytes.
     pub wanted: u64,
     pub with_chunks: bool,
+    /// Whether host pages are wanted, and not the device's memory.
+    pub is_on_host: bool,
     /// Only pages and chunks longer than this.
     pub above: u64,
     /// Whether to look at every hole, and not only at the largest.
@@ -35,7 +37,7 @@ pub struct Idle {
 
 impl Idle {
     pub fn new(heaps: Heaps, wanted: u64) -> Self {
-        Self { heaps, wanted, with_chunks: true, above: 0, is_thorough: true }
+        Self { heaps, wanted, with_chunks: true, is_on_host: false, above: 0, is_thorough: true }
     }
 }
 
@@ -76,7 +78,7 @@ impl Release {
 
 impl Books {
     /// Later arenas first, and the main one last.
-    fn heaps(&self, which: Heaps) -> Vec<HeapId> {
+    fn heaps(&self, which: Heaps, is_on_host: bool) -> Vec<HeapId> {
         let is_chosen = |heap: &HeapId| match which {
             Heaps::All => true,
             Heaps::Except(other) => *heap != other,
@@ -84,7 +86,11 @@ impl Books {
             Heaps::Closed => self.arenas[heap.arena].is_closed(),
         };
         let arenas = self.arenas().filter(|(_, arena)| !arena.is_frozen());
-        let mut heaps: Vec<_> = arenas.flat_map(|(id, _)| HeapId::both(id)).filter(is_chosen).collect();
+        let mut heaps: Vec<_> = arenas
+            .flat_map(|(id, _)| HeapId::all(id))
+            .filter(|heap| (heap.class == Class::Overflow) == is_on_host)
+            .filter(is_chosen)
+            .collect();
         heaps.reverse();
         heaps
     }
@@ -120,12 +126,12 @@ impl Books {
             let wholes = runs.iter().filter_map(|run| self.arenas.heap(id).edges_within(run.start..run.end));
             wholes.map(|whole| whole.end - whole.start).sum()
         };
-        self.heaps(which).into_iter().map(whole_bytes).sum::<u64>() >= bytes.max(1)
+        self.heaps(which, false).into_iter().map(whole_bytes).sum::<u64>() >= bytes.max(1)
     }
 
     pub fn begin_release(&mut self, mut idle: Idle) -> (Surplus, Release) {
         let (mut surplus, mut release) = (Surplus::default(), Release::default());
-        for heap in self.heaps(idle.heaps) {
+        for heap in self.heaps(idle.heaps, idle.is_on_host) {
             let (mut nodes, mut homes) = (Vec::new(), BTreeSet::new());
             for (hole, range) in self.choose_slots(heap, &mut idle) {
                 let starts: Vec<u64> =
@@ -210,7 +216,7 @@ impl Books {
     /// Takes every unused view and every empty region.
     pub fn take_addresses(&mut self, which: Heaps) -> Surplus {
         let mut surplus = Surplus::default();
-        for heap in self.heaps(which) {
+        for heap in [self.heaps(which, false), self.heaps(which, true)].concat() {
             surplus.views.extend(self.take_views(heap.arena, usize::MAX, |_| true));
             let fit = self.holes.fit();
             let empty: Vec<Span> =

@@ -35,6 +35,8 @@ fn a_fenced_hole_can_be_waited_for_unless_its_stream_is_strict_and_is_idle_once_
             let no = false;
             let allowed = Allowed {
                 cap: 0,
+                device_cap: u64::MAX,
+                overflows: no,
                 horizon,
                 pages: no,
                 idle_holes: true,

@@ -1,9 +1,9 @@
 //! What debug mode reports.
 
+use crate::backend::notice::warn;
 use crate::pool::engine::{CallSite, Origin};
 use crate::size::Bytes;
 use std::fmt;
-use std::io::Write;
 
 /// Calls of a stack that are printed.
 const CALLS_SHOWN: usize = 6;
@@ -65,11 +65,6 @@ impl fmt::Display for Finding {
         write!(f, " the {bytes} bytes at {address:#x}")?;
         self.write_origin(f)
     }
-}
-
-/// Prints a line. Unlike `eprintln!`, it does not panic if nobody is listening.
-pub(super) fn warn(message: impl fmt::Display) {
-    let _ = std::io::stderr().write_all(format!("ebbflow: {message}\n").as_bytes());
 }
 
 /// Prints leaks by their origin, the largest first.

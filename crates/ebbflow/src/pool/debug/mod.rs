@@ -155,7 +155,7 @@ impl Debug {
     fn report(&self, entry: &Entry, faults: impl IntoIterator<Item = (Misuse, i64)>) {
         for (misuse, offset) in faults {
             let finding = Finding::new(misuse, (entry.range.address, entry.range.bytes), offset, &entry.origin);
-            fault::warn(format_args!("on {:?}, {finding}", self.device));
+            crate::backend::notice::warn(format_args!("on {:?}, {finding}", self.device));
             let findings = &mut lock(&self.ledger).findings;
             findings.extend((findings.len() < MOST_FINDINGS).then_some(finding));
         }

@@ -18,6 +18,14 @@ impl Engine {
         Ok(())
     }
 
+    /// Likewise for host pages. The system would kill a process sooner than refuse it.
+    fn check_host_headroom(&self, len: u64) -> Result<()> {
+        if self.device.host_memory().is_some_and(|host| host.available < len + self.settings.host_headroom) {
+            return Err(DriverErrorKind::Exhausted.error("making host pages", 0, "too little memory is available"));
+        }
+        Ok(())
+    }
+
     /// What the device can still give.
     pub fn device_room(&self) -> Result<u64> {
         let room = self.device.free_memory()?.saturating_sub(self.settings.headroom);
@@ -58,17 +66,19 @@ impl Engine {
 
     /// Backs the start of `vacant` with new pages, which become idle memory.
     pub(super) fn add_pages(&self, mut books: Locked<'_>, heap: HeapId, vacant: Span, sizes: &[u64]) -> Result<()> {
-        let mut charge = Charge::new(&self.device, sizes.iter().sum());
+        let (is_on_host, kept) = (heap.class == Class::Overflow, books.kept_from(heap.class));
+        let mut charge = if is_on_host { Charge::on_host } else { Charge::new }(&self.device, sizes.iter().sum());
         let (node, region) = books.claim_vacant(heap, vacant, charge.len());
         drop(books);
 
         let create = move || -> Result<Vec<Mapping>> {
             // An unmap that failed earlier may still occupy these addresses.
             self.device.retry_leftovers()?;
-            self.check_headroom(charge.len())?;
+            let check = |len| if is_on_host { self.check_host_headroom(len) } else { self.check_headroom(len + kept) };
+            check(charge.len())?;
             let pages = sizes.iter().map(|&len| Page::new(charge.split_off(len))).collect::<Result<Vec<_>>>()?;
             // Another thread may have grown at the same time.
-            self.check_headroom(0)?;
+            check(0)?;
             region.map_or(Ok(Vec::new()), |region| region.map(vacant.start, &pages, &self.peer_ordinals()))
         };
         let (pages, result) = create().map_or_else(|error| (Vec::new(), Err(error)), |pages| (pages, Ok(())));

@@ -10,6 +10,7 @@ mod grow;
 mod hooks;
 mod miss;
 mod origin;
+mod overflow_notice;
 mod peers;
 mod quick;
 mod release;
@@ -50,6 +51,7 @@ pub(super) struct Engine {
     peers: Mutex<peers::Peers>,
     hooks: Hooks,
     served: miss::Served,
+    overflow_notice: std::sync::Arc<overflow_notice::Notice>,
 }
 
 /// Closes the engine when it is dropped.
@@ -67,6 +69,7 @@ impl OpenEngine {
             peers: Mutex::default(),
             hooks: Hooks::new(inspector),
             served: Default::default(),
+            overflow_notice: overflow_notice::Notice::new(device),
         });
         engine.lock().keep_engine(engine.clone());
         device.add_tenant(Arc::downgrade(&engine) as Weak<dyn Tenant>);

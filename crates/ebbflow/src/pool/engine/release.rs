@@ -25,6 +25,11 @@ impl Engine {
         self.release_memory(&self.remapping(), Idle { above, with_chunks: false, ..Idle::new(Heaps::All, spare) })
     }
 
+    /// Like `release`, for host pages.
+    pub(super) fn release_on_host(&self, wanted: u64) -> u64 {
+        self.release_memory(&self.remapping(), Idle { is_on_host: true, ..Idle::new(Heaps::All, wanted) })
+    }
+
     /// Releases all that is idle in `which`, and forgets what is then unused. Returns the bytes released.
     pub fn release_all(&self, which: Heaps) -> u64 {
         self.release_everything(&self.remapping(), which, true)
@@ -89,6 +94,7 @@ impl Engine {
 
     fn release_everything(&self, gate: &Gate<'_>, which: Heaps, with_chunks: bool) -> u64 {
         let released = self.release_memory(gate, Idle { with_chunks, ..Idle::new(which, u64::MAX) });
+        self.release_memory(gate, Idle { is_on_host: true, ..Idle::new(which, u64::MAX) });
         let addresses = self.lock().take_addresses(which);
         drop(addresses);
         self.forget_unused();

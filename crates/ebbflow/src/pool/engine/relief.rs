@@ -21,6 +21,10 @@ pub(in crate::pool) trait Need {
     fn calls_handlers(&self) -> bool {
         false
     }
+    /// Whether host pages would do.
+    fn can_overflow(&self) -> bool {
+        false
+    }
 }
 
 /// Why an attempt failed.
@@ -57,6 +61,8 @@ pub(in crate::pool) struct Round {
     /// Whether chunks that it could have released had to stay.
     pub(super) chunks_stayed: bool,
     pub(super) urgency: Urgency,
+    /// Whether all else has failed, so that host pages may be used.
+    pub(super) overflows: bool,
     /// The clock when it first polled. It waits for no later free, or other threads could keep it waiting for ever.
     polled_at: Option<u64>,
     gifts: usize,
@@ -121,7 +127,7 @@ struct Relief<'a, N> {
 
 impl<'a, N: Need> Relief<'a, N> {
     /// Steps that find free memory.
-    const FINDING: [Step<'a, N>; 8] = [
+    const FINDING: [Step<'a, N>; 9] = [
         Self::poll,
         |this, _| Ok(Outcome::eased_if(this.engine.release_large_pages() > 0)),
         Self::release_idle,
@@ -129,12 +135,13 @@ impl<'a, N: Need> Relief<'a, N> {
         |this, shortage| Ok(this.ask_neighbours(shortage, false)),
         Self::wait_for_a_stream,
         |this, shortage| Ok(this.ask_neighbours(shortage, true)),
+        Self::release_on_host,
         Self::have_the_last_word,
     ];
 
-    /// Steps that have blocks freed or moved.
-    const FREEING: [Step<'a, N>; 4] =
-        [Self::look_again, Self::free_held_blocks, Self::move_blocks, Self::call_handlers];
+    /// Steps that have blocks freed or moved, and the last resort.
+    const FREEING: [Step<'a, N>; 5] =
+        [Self::look_again, Self::free_held_blocks, Self::move_blocks, Self::call_handlers, Self::overflow];
 
     fn climb(mut self) -> Result<N::Met> {
         'attempts: loop {
@@ -176,6 +183,16 @@ impl<'a, N: Need> Relief<'a, N> {
 
     fn release_idle(&mut self, shortage: Shortage) -> Result<Outcome> {
         Ok(Outcome::eased_if(self.engine.release(shortage.heaps, shortage.bytes) > 0))
+    }
+
+    /// Other arenas' host pages count against the same cap.
+    fn release_on_host(&mut self, shortage: Shortage) -> Result<Outcome> {
+        Ok(Outcome::eased_if(self.round.overflows && self.engine.release_on_host(shortage.bytes) > 0))
+    }
+
+    fn overflow(&mut self, _: Shortage) -> Result<Outcome> {
+        let may = self.need.can_overflow() && self.engine.settings.overflows();
+        Ok(Outcome::eased_if(may && !std::mem::replace(&mut self.round.overflows, true)))
     }
 
     /// What they release may not be enough, if they have eaten into the headroom.
@@ -251,7 +268,7 @@ impl<'a, N: Need> Relief<'a, N> {
             second_looks: self.retries.second_looks,
             ..Retries::default()
         };
-        let may_call = self.need.calls_handlers() && self.retries.handlers <= MOST_RETRIES;
+        let may_call = self.need.calls_handlers() && !self.round.overflows && self.retries.handlers <= MOST_RETRIES;
         Ok(Outcome::changed_if(may_call && self.engine.hooks.call_handlers(&self.report().0)?))
     }
 }

@@ -32,6 +32,9 @@ impl Engine {
             headroom,
             device_free,
             device_total: total_memory,
+            overflow_limit: self.settings.overflow,
+            overflow_live: books.account().overflow(),
+            overflow_held: self.tally.held_on_host(),
         };
         OutOfMemory { cause: cause_of(&report, request.len), ..report }
     }

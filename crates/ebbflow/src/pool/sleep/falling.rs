@@ -50,6 +50,11 @@ impl Chosen<'_> {
                 "memory in use can sleep only in pages, which keep their addresses, and {reason}; free it first"
             )));
         }
+        if ids.iter().any(|&id| books.arena(id).has_overflow()) {
+            return Err(Error::Unsupported(
+                "memory that has overflowed to the host cannot sleep; free it first".into(),
+            ));
+        }
         let mut pages = ids.iter().flat_map(|&id| books.arena(id).slots()).filter_map(|slot| slot.page());
         if pages.any(|page| page.exports.load(Relaxed) > 0) { Err(Error::Exported) } else { Ok(()) }
     }

@@ -50,7 +50,7 @@ impl MapSite {
 
 #[derive(Default)]
 pub struct Arena {
-    heaps: [Heap; 2],
+    heaps: [Heap; 3],
     views: Views,
     phase: Phase,
     label: Option<Label>,
@@ -133,8 +133,22 @@ impl Arena {
         self.heaps.iter().map(Heap::len).sum()
     }
 
+    /// On the device.
     pub fn held(&self) -> u64 {
-        self.heaps.iter().map(Heap::held).sum()
+        self.heap(Class::Small).held() + self.heap(Class::Large).held()
+    }
+
+    pub fn has_overflow(&self) -> bool {
+        self.heap(Class::Overflow).len() > 0
+    }
+
+    /// The class of the heap that the byte at `home` is in, if it belongs to a block of class `usual`.
+    pub(super) fn class_at(&self, home: u64, usual: Class) -> Class {
+        if self.heap(Class::Overflow).slot_at(home).is_some() { Class::Overflow } else { usual }
+    }
+
+    pub(super) fn heap_at(&self, home: u64, usual: Class) -> &Heap {
+        self.heap(self.class_at(home, usual))
     }
 
     pub fn has_chunks(&self) -> bool {

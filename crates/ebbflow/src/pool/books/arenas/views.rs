@@ -90,17 +90,23 @@ impl Views {
         panes.filter_map(|pane| std::mem::replace(&mut pane.mapping, new(pane.address))).collect()
     }
 
-    /// A view that shows `len` free bytes in a row, from one of `runs` on. It is the oldest, which makes a repeated
+    /// The views that show `len` free bytes in a row, from one of `runs` on. The oldest comes first, which makes a repeated
     /// program repeat its choices. `run_at` gives the free run that a node is in, and is tried for `looks` seams that
     /// lead out of `runs`.
-    pub fn find(&self, runs: &[Run], len: u64, looks: usize, run_at: impl Fn(NodeId) -> Option<Run>) -> Option<Window> {
+    pub fn windows(
+        &self,
+        runs: &[Run],
+        len: u64,
+        looks: usize,
+        run_at: impl Fn(NodeId) -> Option<Run>,
+    ) -> impl Iterator<Item = Window> {
         let seams = runs.iter().flat_map(|run| self.by_seam.range((run.start + 1, 0, 0)..(run.end + 1, 0, 0)));
         let (within, beyond): (Vec<_>, Vec<_>) = seams.partition(|(.., next)| run_with(runs, *next));
         let leads_to_a_run = |&&(_, id, next): &&(u64, ViewId, u64)| {
             run_with(self.get(id).and_then(|view| run_at(view.hint(next)?)).as_slice(), next)
         };
         let open = within.into_iter().chain(beyond.into_iter().take(looks).filter(leads_to_a_run));
-        open.map(|(_, id, _)| *id).collect::<BTreeSet<_>>().into_iter().find_map(|id| {
+        open.map(|(_, id, _)| *id).collect::<BTreeSet<_>>().into_iter().filter_map(move |id| {
             let view = self.get(id).filter(|view| view.reservation().len >= len)?;
             let mut more: Vec<Run> = view.hints().filter_map(&run_at).collect();
             if !more.is_empty() {

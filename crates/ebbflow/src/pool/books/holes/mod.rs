@@ -18,7 +18,7 @@ use std::collections::BTreeMap;
 pub struct Lane {
     /// The stream whose plain allocations this lane serves. `ALL` matches none.
     hit_key: StreamKey,
-    lists: [ListId; 2],
+    lists: [ListId; 3],
     blocks: u64,
     last_free: u64,
     /// The stamps up to which its holes have been moved on already: to idle, and to its owner.
@@ -58,7 +58,7 @@ pub struct Holes {
     lanes: Slab<Lane>,
     lane_ids: BTreeMap<LaneKey, LaneId>,
     /// By arena. The lists of one that is forgotten are empty, and wait for the next with its id.
-    heaps: Vec<[HeapLists; 2]>,
+    heaps: Vec<[HeapLists; 3]>,
     lanes_when_tidy: usize,
 }
 
@@ -70,7 +70,7 @@ impl Holes {
     pub fn add_arena(&mut self, id: ArenaId) {
         let mut list = || self.fit.add_list(Merge::Always);
         while self.heaps.len() <= id {
-            self.heaps.push(Class::BOTH.map(|_| HeapLists { idle: list(), vacant: list() }));
+            self.heaps.push(Class::ALL.map(|_| HeapLists { idle: list(), vacant: list() }));
         }
     }
 
@@ -117,7 +117,7 @@ impl Holes {
             return lane;
         }
         let alone = key.others().is_empty();
-        let lists = Class::BOTH.map(|_| self.fit.add_list(if alone { Merge::Always } else { Merge::SameStamp }));
+        let lists = Class::ALL.map(|_| self.fit.add_list(if alone { Merge::Always } else { Merge::SameStamp }));
         let hit_key = key.owner().filter(|_| alone && key.arena() == MAIN_ARENA).unwrap_or(StreamKey::ALL);
         let lane =
             self.lanes.insert(Lane { hit_key, lists, blocks: 0, last_free: 0, promoted: [0; 2], key: key.clone() });
@@ -200,11 +200,11 @@ impl Holes {
     }
 
     /// Makes a node in use a hole of a lane, and returns the hole that it is part of then.
-    pub fn give(&mut self, node: NodeId, to: LaneAndClass, stamp: u64) -> NodeId {
-        self.note_free(to.lane(), stamp);
-        let lane = &mut self.lanes[to.lane()];
+    pub fn give(&mut self, node: NodeId, lane: LaneId, class: Class, stamp: u64) -> NodeId {
+        self.note_free(lane, stamp);
+        let lane = &mut self.lanes[lane];
         lane.promoted = lane.promoted.map(|promoted| promoted.min(stamp.saturating_sub(1)));
-        self.fit.give(node, lane.list(to.class()), stamp)
+        self.fit.give(node, lane.list(class), stamp)
     }
 
     /// Says that the lane's streams may use something until they pass `stamp`.
@@ -226,7 +226,7 @@ impl Holes {
         moves.iter().for_each(|(hole, _)| self.fit.claim(hole.node));
         for (hole, to) in moves {
             match to {
-                Some((lane, stamp)) => _ = self.give(hole.node, LaneAndClass::new(lane, heap.class), stamp),
+                Some((lane, stamp)) => _ = self.give(hole.node, lane, heap.class, stamp),
                 None => self.give_idle(hole.node, heap),
             }
         }
@@ -234,7 +234,7 @@ impl Holes {
 
     /// Moves all of an arena's holes to a lane with a stamp, or else to idle.
     pub fn move_all(&mut self, arena: ArenaId, to: Option<(LaneId, u64)>) {
-        for heap in HeapId::both(arena) {
+        for heap in HeapId::all(arena) {
             self.relocate(heap, self.all_in(heap, 0).map(|hole| (hole, to)).collect());
         }
         to.into_iter().for_each(|(lane, stamp)| self.note_free(lane, stamp));

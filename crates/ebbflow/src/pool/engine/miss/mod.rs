@@ -97,7 +97,7 @@ impl<'a> Miss<'a> {
         loop {
             let books = self.lock()?;
             let plan = |request| Some((request, books.plan_at(&request, &self.order, address)?));
-            match Class::BOTH.map(|class| self.request.in_class(class)).into_iter().find_map(plan) {
+            match [Class::Small, Class::Large].map(|class| self.request.in_class(class)).into_iter().find_map(plan) {
                 Some((_, Step::Wait(waits))) => {
                     drop(books);
                     self.wait_on_device(waits)?;
@@ -190,7 +190,9 @@ impl<'a> Miss<'a> {
         };
         let old_views = round.address_shortages == 0 && !remedy.is_in_other_class;
         Allowed {
-            cap: cap.min(round.device_cap.unwrap_or(u64::MAX)),
+            cap,
+            device_cap: round.device_cap.unwrap_or(u64::MAX),
+            overflows: remedy.overflows,
             horizon,
             pages: self.engine.settings.mode == Mode::Pages && round.address_shortages < 2,
             idle_holes: remedy.takes_idle,
@@ -212,7 +214,10 @@ impl Need for Miss<'_> {
         let mut shortage = Shortage { bytes: len, heaps: Heaps::All, waiter: self.waiter(true), is_hopeless: true };
         let books = engine.lock();
         self.peak_live = books.account().peak_with(bytes);
-        if books.resident_live().saturating_add(len) > books.account().most().min(engine.settings.total_memory) {
+        let on_host = engine.settings.overflow.filter(|_| round.overflows).unwrap_or(0);
+        let most = books.account().most().min(engine.settings.total_memory);
+        let room = most.saturating_sub(books.resident_live()) + on_host.saturating_sub(books.account().overflow());
+        if len > room {
             return Ok(Err(shortage));
         }
         let asks_device = engine.settings.mode != Mode::Off && books.needs_device_room();
@@ -263,6 +268,10 @@ impl Need for Miss<'_> {
     }
 
     fn calls_handlers(&self) -> bool {
+        true
+    }
+
+    fn can_overflow(&self) -> bool {
         true
     }
 }

@@ -36,6 +36,7 @@ pub(super) struct Remedy {
     /// Whether memory that is of no use to the request goes back to the driver first.
     pub releases_first: bool,
     pub is_in_other_class: bool,
+    pub overflows: bool,
     /// Whether it waits for other threads, whose growth and releases are in no list meanwhile, and asks the device
     /// again, which may have gained room since it last refused.
     pub is_alone: bool,
@@ -43,7 +44,7 @@ pub(super) struct Remedy {
 
 use Cap::*;
 
-pub(super) const REMEDIES: [Remedy; 10] = [
+pub(super) const REMEDIES: [Remedy; 11] = [
     Remedy::up_to(Held, "gather the stream's own holes").own_holes_only().when(|miss, _| miss.wants_own_holes),
     // While other streams hold much back, what is free shifts with their timing, so a new view would seldom be used
     // twice. Growing, and then waiting, costs less.
@@ -65,6 +66,7 @@ pub(super) const REMEDIES: [Remedy; 10] = [
         .alone()
         .waiting(Waiting::ForAny)
         .when(|_, round| round.urgency >= Urgency::LastWord),
+    Remedy::up_to(Limit, "overflow to the host").overflowing().when(|_, round| round.overflows),
 ];
 
 fn streams_are_busy(miss: &Miss<'_>, _: &Round) -> bool {
@@ -82,6 +84,7 @@ impl Remedy {
             maps_views: true,
             releases_first: false,
             is_in_other_class: false,
+            overflows: false,
             is_alone: false,
         }
     }
@@ -108,6 +111,10 @@ impl Remedy {
 
     const fn in_other_class(self) -> Self {
         Self { is_in_other_class: true, ..self }
+    }
+
+    const fn overflowing(self) -> Self {
+        Self { overflows: true, ..self }
     }
 
     const fn alone(self) -> Self {

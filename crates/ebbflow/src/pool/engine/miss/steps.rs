@@ -4,7 +4,7 @@ use super::remedies::Remedy;
 use super::{Miss, Outcome};
 use crate::Result;
 use crate::backend::CaptureState;
-use crate::pool::books::{Location, MAIN_ARENA, PendingWait, Placement, Request, Scope, Step};
+use crate::pool::books::{Class, Location, MAIN_ARENA, PendingWait, Placement, Request, Scope, Step};
 use crate::pool::engine::block::{Block, Detail};
 use crate::pool::engine::cell::Locked;
 use crate::pool::engine::relief::Round;
@@ -57,14 +57,17 @@ impl Miss<'_> {
                     self.wait_on_device(waits)?;
                     continue;
                 }
-                Step::Reserve { wanted, least } => {
+                Step::Reserve { heap, wanted, least } => {
                     drop(books);
-                    engine.add_region(request.heap, wanted, least)?;
+                    engine.add_region(heap, wanted, least)?;
                     continue;
                 }
-                Step::Grow { vacant, pages } => {
-                    (pages.iter().sum(), engine.add_pages(books, request.heap, vacant, &pages))
-                }
+                Step::Grow { heap, vacant, pages } => match engine.add_pages(books, heap, vacant, &pages) {
+                    Err(error) if heap.class == Class::Overflow && error.is_exhausted() => {
+                        return Ok(Err(pages.iter().sum()));
+                    }
+                    grown => (pages.iter().sum(), grown),
+                },
                 Step::Chunk(len) => match engine.add_chunk(books, request.heap, len, &[request.len]) {
                     Ok((mut books, parts)) => {
                         return Ok(Ok(self.block_at(books.add_block(&request, self.known.as_ref(), parts[0], None))));
@@ -113,7 +116,16 @@ impl Miss<'_> {
                 (address, Some(view))
             }
         };
-        Ok(self.block_at(books.add_block(request, known, (nodes[0], address), view.map(|view| (view, nodes)))))
+        let location = books.add_block(request, known, (nodes[0], address), view.map(|view| (view, nodes)));
+        let overflow = (books.overflow_of(&location) > 0).then(|| books.account().overflow());
+        drop(books);
+        let mut block = self.block_at(location);
+        if let Some(total) = overflow {
+            // The quick way to free knows nothing of host pages.
+            block.detail.get_or_insert_default();
+            self.engine.overflow_notice.note(total);
+        }
+        Ok(block)
     }
 
     pub(super) fn block_at(&self, Location { address, bytes, at, node, view }: Location) -> Block {

@@ -5,7 +5,7 @@ mod refusals;
 
 use crate::sim::{Failure, FaultKind, Graph, Sim, SimConfig};
 use crate::size::{KIB, MIB};
-use crate::{Amount, Arena, Block, Config, Device, Error, Mode, OutOfMemory, Pool, Stream};
+use crate::{Amount, Arena, Block, Config, Device, Error, Mode, OutOfMemory, Overflow, Pool, Stream};
 use naps::Nap;
 use proptest::prelude::*;
 use refusals::{Request, Source};
@@ -259,12 +259,13 @@ fn run(config: SimConfig, open: Open, settings: &Config, ops: Vec<Op>, prepare: 
         program.pool.check_books();
         let stats = program.pool.stats();
         assert_eq!(stats.live_bytes, program.live.iter().map(|live| live.block.len()).sum::<u64>());
-        assert_eq!(stats.held_bytes, sim.usage().memory);
+        assert_eq!((stats.held_bytes, stats.overflow_held_bytes), (sim.usage().memory, sim.usage().on_host));
+        assert!(stats.overflow_held_bytes <= program.pool.engine().unwrap().settings().overflow.unwrap_or(0));
     }
     while program.take(0).is_some() {}
     program.graph = None;
     program.pool.trim().unwrap();
-    assert_eq!((program.pool.stats().held_bytes, sim.usage().memory), (0, 0));
+    assert_eq!((program.pool.stats().held_bytes, sim.usage().memory, sim.usage().on_host), (0, 0, 0));
     (0..STREAMS).for_each(|stream| program.retire_stream(stream));
     drop(program);
     sim.run_all();
@@ -284,9 +285,11 @@ fn device() -> impl Strategy<Value = SimConfig> {
 
 fn settings() -> impl Strategy<Value = Config> {
     let mode = prop_oneof![6 => Just(Mode::Pages), 2 => Just(Mode::Chunks), 1 => Just(Mode::Off)];
+    let overflow = prop::option::weighted(0.4, 2 * MIB..200 * MIB);
     let sometimes = |bytes| prop::option::weighted(0.2, Just(Amount::Bytes(bytes)));
-    (mode, prop::option::of(48 * MIB..200 * MIB), sometimes(8 * MIB), sometimes(16 * MIB)).prop_map(
-        |(mode, limit, max_idle, headroom)| Config {
+    (mode, prop::option::of(48 * MIB..200 * MIB), sometimes(8 * MIB), sometimes(16 * MIB), overflow).prop_map(
+        |(mode, limit, max_idle, headroom, overflow)| Config {
+            overflow: overflow.filter(|_| mode == Mode::Pages).map(|bytes| Overflow::UpTo(Amount::Bytes(bytes))),
             mode: Some(mode),
             limit: limit.map(Amount::Bytes),
             max_idle,

@@ -40,6 +40,11 @@ impl Program {
         let needed =
             self.footprint(request).next_multiple_of(if self.pool.mode() == Mode::Pages { 2 * MIB } else { 1 });
         let most = (report.device_total - report.headroom).min(report.limit.unwrap_or(u64::MAX));
+        if let Some(on_host) = report.overflow_limit.filter(|&bytes| bytes > 0) {
+            // The two memories round to pages separately, and small blocks have a place kept for them.
+            let (kept, slack) = (kept + self.graph.as_ref().map_or(0, |_| report.overflow_held), 8 * MIB);
+            return assert!(kept + needed + slack > most + on_host, "{needed} bytes would fit beside {kept}: {report}");
+        }
         assert!(kept + needed > most, "{needed} bytes would fit beside the {kept} that cannot go back: {report}");
 
         let taken = |source: Option<Source>| -> u64 {

@@ -1,0 +1,90 @@
+//! Plans a block that the device has too little room for: as much as fits there, and host pages for the rest.
+//!
+//! ```text
+//! view   |  ....|......|......|......|....  |
+//!           `-- device -----'`-- host --'
+//! ```
+
+use super::holes::{Piece, Run};
+use super::ids::{Class, HeapId};
+use super::ordering::Reach;
+use super::plan::{Placement, Planner, Step};
+use std::cmp::Reverse;
+use std::ops::Range;
+
+/// A run, and its whole pages.
+type Paged = (Run, Range<u64>);
+
+fn total(pieces: &[Piece]) -> u64 {
+    pieces.iter().map(|piece| piece.range.end - piece.range.start).sum()
+}
+
+impl Planner<'_> {
+    /// Plans for a request that the device alone cannot serve.
+    pub(super) fn overflow(&self) -> Step {
+        let (books, len, granule) = (self.books, self.request.len, self.books.settings.granule);
+        let on_host = Planner {
+            request: self.request.in_class(Class::Overflow),
+            allowance: books.settings.overflow.unwrap_or(0).saturating_sub(books.account.held_on_host()),
+            ..*self
+        };
+        if self.request.heap.class == Class::Small || !self.allowed.new_views {
+            return on_host.plan();
+        }
+        let (device_runs, host_runs) = (self.paged_runs(self.request.heap), self.paged_runs(on_host.request.heap));
+        let mut pieces = device_part(&device_runs);
+        let growth = self.allowance - self.allowance % granule;
+        let Some(lacking) = len.checked_sub(total(&pieces) + growth).filter(|&lacking| lacking > 0) else {
+            return on_host.plan();
+        };
+        let mut on_hand = 0;
+        let host_part: Vec<Piece> = (host_runs.iter().filter(|(_, whole)| !whole.is_empty()))
+            .map_while(|(run, whole)| {
+                let part = (whole.end - whole.start).min(lacking - on_hand);
+                on_hand += part;
+                (part > 0).then(|| Piece::of(run, whole.start..whole.start + part))
+            })
+            .collect();
+        if len - lacking < granule {
+            return on_host.plan();
+        } else if on_hand < lacking {
+            return on_host.grow_anywhere(on_host.pages_for(lacking - on_hand, on_host.allowance));
+        } else if growth > 0 {
+            return self.grow_anywhere(self.pages_for(growth, growth));
+        }
+        pieces.extend(host_part);
+        let runs = device_runs.iter().chain(&host_runs).map(|(run, _)| *run).collect();
+        Step::Place(self.old_view(runs, lacking).unwrap_or(Placement::NewView(pieces)))
+    }
+
+    /// A heap's usable runs that reach a page's edge, those with most in whole pages first.
+    fn paged_runs(&self, id: HeapId) -> Vec<Paged> {
+        let (books, heap) = (self.books, self.books.arenas.heap(id));
+        let looks = if self.allowed.is_thorough { usize::MAX } else { books.settings.policy.spare_looks };
+        let (runs, _) = books.largest_runs(id, self.request.len, &books.usable(id, self.order, Reach::UpTo(0)), looks);
+        let paged = runs.into_iter().filter(|run| heap.slot_at(run.start).is_some_and(|(_, slot)| !slot.is_chunk()));
+        let mut paged: Vec<_> = paged.filter_map(|run| Some((run, heap.edges_within(run.start..run.end)?))).collect();
+        paged.sort_by_key(|(_, whole)| Reverse(whole.end - whole.start));
+        paged
+    }
+
+    /// A place in a view that is mapped already, and puts little more than is `lacking` on the host.
+    fn old_view(&self, mut runs: Vec<Run>, lacking: u64) -> Option<Placement> {
+        let arena = &self.books.arenas[self.request.heap.arena];
+        let is_on_host = |piece: &&Piece| arena.class_at(piece.range.start, Class::Large) == Class::Overflow;
+        let on_host = |pieces: &[Piece]| total(&pieces.iter().filter(is_on_host).cloned().collect::<Vec<_>>());
+        runs.sort_unstable_by_key(|run| run.start);
+        let mut windows = arena.views().windows(&runs, self.request.len, 0, |_| None);
+        let (view, address, pieces) = windows.find(|(.., pieces)| on_host(pieces) <= lacking + lacking / 16)?;
+        Some(Placement::InView { view, address, pieces })
+    }
+}
+
+/// All that can come before a host page in a view: the longest scrap that ends at a page's edge, and all whole pages.
+fn device_part(runs: &[Paged]) -> Vec<Piece> {
+    let Some((head, whole)) = runs.iter().min_by_key(|(run, whole)| Reverse(whole.start - run.start)) else {
+        return Vec::new();
+    };
+    let rest = runs.iter().filter(|(run, _)| run.start != head.start).map(|(run, whole)| Piece::of(run, whole.clone()));
+    std::iter::once(Piece::of(head, head.start..whole.end)).chain(rest).filter(|it| !it.range.is_empty()).collect()
+}
