@@ -63,7 +63,7 @@ fn a_hit_never_waits_for_another_threads_driver_call() {
             let calls = pool.stats().driver_calls;
             block.take();
             block = Some(pool.alloc(512, &ours).unwrap());
-            assert_eq!(pool.stats().driver_calls, calls);
+            assert_eq!(pool.stats().driver_calls, calls, "during {name:?}");
         });
     }
 }

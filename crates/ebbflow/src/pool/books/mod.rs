@@ -226,7 +226,10 @@ impl Books {
     /// Whether each free is fenced at once.
     fn is_crowded(&self) -> bool {
         let Self { account, settings, .. } = self;
+        let is_crowded_at = |held| settings.policy.is_crowded(held, account.peak_with(0), account.most());
+        // Memory on its way from the driver is for a block that the peak does not have yet.
         self.timelines.plain_streams() > 1
-            && settings.policy.is_crowded(account.held(), account.peak_with(0), account.most())
+            && is_crowded_at(account.held())
+            && is_crowded_at(self.arenas().map(|(_, arena)| arena.held()).sum())
     }
 }

@@ -121,7 +121,7 @@ impl Books {
         let peak_live = self.account.peak_with(request.bytes);
         let planner = Planner { books: self, request: *request, order, allowed, allowance, peak_live };
         match planner.plan() {
-            Step::Short(_) if allowed.overflows => planner.overflow(),
+            Step::Short(_) if allowed.overflows && allowed.pages => planner.overflow(),
             step => step,
         }
     }

@@ -78,6 +78,7 @@ struct Program {
     /// Why the last call ran out of memory, unless that was a planned failure.
     refusal: Option<OutOfMemory>,
     has_failed: bool,
+    lacks_addresses: bool,
     byte: u8,
     /// The simulator copies byte by byte, so a sleep that would keep more than this is left out.
     most_saved: u64,
@@ -235,7 +236,7 @@ fn policy() -> impl Strategy<Value = Open> {
 
 /// Runs `ops`, frees everything, and returns the device.
 fn run(config: SimConfig, open: Open, settings: &Config, ops: Vec<Op>, prepare: impl FnOnce(&mut Program)) -> Sim {
-    let sim = Sim::new(config);
+    let (lacks_addresses, sim) = (config.largest_reservation < u64::MAX, Sim::new(config));
     let pool = open(sim.device(), settings).unwrap();
     let streams = (0..STREAMS).map(|_| sim.device().create_stream().unwrap()).collect();
     let arena = pool.arena().unwrap();
@@ -250,6 +251,7 @@ fn run(config: SimConfig, open: Open, settings: &Config, ops: Vec<Op>, prepare: 
         failure: None,
         refusal: None,
         has_failed: false,
+        lacks_addresses,
         byte: 0,
         most_saved: MIB / 4,
     };

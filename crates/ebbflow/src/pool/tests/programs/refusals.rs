@@ -43,7 +43,8 @@ impl Program {
         if let Some(on_host) = report.overflow_limit.filter(|&bytes| bytes > 0) {
             // The two memories round to pages separately, and small blocks have a place kept for them.
             let (kept, slack) = (kept + self.graph.as_ref().map_or(0, |_| report.overflow_held), 8 * MIB);
-            return assert!(kept + needed + slack > most + on_host, "{needed} bytes would fit beside {kept}: {report}");
+            let is_needed = self.lacks_addresses || kept + needed + slack > most + on_host;
+            return assert!(is_needed, "{needed} bytes would fit beside {kept}: {report}");
         }
         assert!(kept + needed > most, "{needed} bytes would fit beside the {kept} that cannot go back: {report}");
 
