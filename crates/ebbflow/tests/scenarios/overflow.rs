@@ -80,6 +80,8 @@ fn every_other_remedy_comes_first() {
         assert_eq!((pool.stats().peak_overflow_bytes, calls.load(Relaxed)), (0, 0));
         filled(sim, &pool, 60 * MIB, &other, 4);
         assert_eq!((pool.stats().peak_overflow_bytes, calls.load(Relaxed)), (56 * MIB, 1));
+        refused(pool.alloc(GIB, &other));
+        assert_eq!(calls.load(Relaxed), 2);
     });
 }
 

@@ -61,7 +61,7 @@ pub(in crate::pool) struct Round {
     /// Whether chunks that it could have released had to stay.
     pub(super) chunks_stayed: bool,
     pub(super) urgency: Urgency,
-    /// Whether all else has failed, so that host pages may be used.
+    /// Whether all else has failed, so that host pages may be used. Later rounds inherit that.
     pub(super) overflows: bool,
     /// The clock when it first polled. It waits for no later free, or other threads could keep it waiting for ever.
     polled_at: Option<u64>,
@@ -154,7 +154,10 @@ impl<'a, N: Need> Relief<'a, N> {
                 match step(&mut self, shortage)? {
                     Outcome::Nothing => continue,
                     Outcome::Eased => {}
-                    Outcome::Changed => (self.round, self.seen) = (Round::default(), self.engine.circumstances()),
+                    Outcome::Changed => {
+                        self.round = Round { overflows: self.round.overflows, ..Round::default() };
+                        self.seen = self.engine.circumstances();
+                    }
                 }
                 continue 'attempts;
             }
