@@ -17,6 +17,8 @@ impl World {
     pub fn alloc(&mut self, pick: Pick, bytes: u64, source: Source) {
         let (stream, is_undisturbed) = (self.stream(pick), self.failure.is_none());
         let alignment = if let Source::Aligned(pick) = source { pick.of([1024, 4096, 1 << 20, 1 << 23]) } else { 512 };
+        // Dropping the last handle to a tag can release memory, so that waits until a refusal has been judged.
+        let _tag = if let Source::Tag(tag) = source { Some(self.tag(tag)) } else { None };
         let alloc = |this: &mut Self| match source {
             Source::Pool => this.pool.alloc(bytes, &stream),
             Source::Aligned(_) => this.pool.alloc_aligned(bytes, alignment, &stream),
