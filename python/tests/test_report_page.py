@@ -39,6 +39,7 @@ onload = () => {
       sentenceEnd: box("h1").bottom,
       chartEnd: box(".chart").bottom,
       curves: ["live", "recorded", "held"].map(name => box(`.chart path.${name}`).height),
+      kinds: new Set([...page.querySelectorAll(".chart .kind")].map(it => view.getComputedStyle(it).fill)).size,
       holes: page.querySelectorAll(".segments rect").length,
       opens: stack.offsetHeight > closed,
       overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
@@ -126,6 +127,7 @@ def test_the_page_in_a_browser(launch, tmp_path):
         assert min(view["curves"]) > 20 and view["holes"] > 0 and view["opens"], name
         assert abs(view["ink"] - view["paper"]) > 0.7 and (view["paper"] < 0.5) == (name == "dark"), name
     wide = views["wide"]
+    assert wide["kinds"] == views["dark"]["kinds"] == 4
     assert wide["sentence"] == summary.splitlines()[0] and wide["chartEnd"] < HEIGHT
     sections = {
         "Memory over time",

@@ -2,7 +2,9 @@
 #![forbid(unsafe_code)]
 
 mod devices;
+mod kinds;
 mod progress;
+mod remedies;
 mod replay;
 mod report;
 

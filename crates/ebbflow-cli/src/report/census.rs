@@ -1,6 +1,9 @@
-//! What is live at one moment, by call site, tag, stream and size.
+//! What is live at one moment, by kind, call site, tag, stream and size.
 
-use super::names::{self, Site};
+use super::infer::Kinds;
+use super::names;
+use super::sites::Site;
+use crate::kinds::{Kind, Split};
 use ebbflow::Bytes;
 use ebbflow::trace::{Event, Source, Trace};
 use std::cmp::Reverse;
@@ -41,10 +44,12 @@ pub struct Group {
     pub origin: u32,
 }
 
-/// Each list has the largest group first. `sites` and `tags` are empty if no block has one.
+/// Each list has the largest group first. `kinds`, `sites` and `tags` are empty if no block has one.
 pub struct Census {
     pub bytes: u64,
     pub blocks: u64,
+    pub split: Split,
+    pub kinds: Vec<Group>,
     pub sites: Vec<Group>,
     pub tags: Vec<Group>,
     pub streams: Vec<Group>,
@@ -78,9 +83,10 @@ fn group<K: Eq + Hash>(
 }
 
 impl Census {
-    pub fn at(trace: &Trace, moment: usize) -> Self {
+    pub fn at(trace: &Trace, kinds: &Kinds, moment: usize) -> Self {
         let (blocks, context, mut sites) = (live_at(trace, moment), trace.context(), HashMap::new());
         let site = |block: &Block| *sites.entry(block.origin).or_insert_with(|| Site::of(trace, block.origin));
+        let kind = |block: &Block| Some(kinds.of(block.born)).filter(|&kind| kind != Kind::Rest);
         let no_site = match context.source {
             Source::Snapshot if context.inherited == 0 => "no call site, as in the backward pass",
             Source::Snapshot => "no call site, as in the backward pass or before the history",
@@ -91,6 +97,8 @@ impl Census {
         Self {
             bytes: blocks.iter().map(|block| block.bytes).sum(),
             blocks: blocks.len() as u64,
+            split: blocks.iter().fold(Split::default(), |split, block| split.with(kinds.of(block.born), block.bytes)),
+            kinds: group(&blocks, kind, |kind| kind.name().into(), Kind::Rest.name()),
             sites: group(&blocks, site, Site::name, no_site),
             tags: group(&blocks, |block| trace.origin(block.origin).tag, str::to_owned, "no tag"),
             streams: group(&blocks, |block| Some(context.stream_handles[block.stream as usize]), names::stream, ""),

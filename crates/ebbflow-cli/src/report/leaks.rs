@@ -1,64 +1,136 @@
-//! Blocks that pile up: never freed, alike, and allocated all through the history.
+//! Leaks: blocks that are alike, and of which each repeat of the program leaves more than the one before.
 //!
-//! Weights and optimiser state are never freed either, but they come in one burst.
+//! Activations and gradients pile up too, but within one repeat. Weights and optimizer state come once.
 
 use super::census::{Block, live_at};
 use super::names;
+use super::repeats::Repeats;
+use super::roles::{Role, Roles, allocations};
 use ebbflow::Bytes;
-use ebbflow::trace::Trace;
-use std::collections::BTreeMap;
+use ebbflow::trace::{Event, Trace};
+use std::collections::{BTreeMap, HashMap};
 
-/// The history is cut into this many parts, and a leak adds blocks in several of them.
-const PARTS: usize = 16;
-const FEWEST_PARTS: u32 = 4;
+const FEWEST_REPEATS: usize = 4;
 /// Blocks with only their stream in common must show more.
-const FEWEST_PARTS_IF_UNLIKE: u32 = 12;
+const FEWEST_REPEATS_IF_UNLIKE: usize = 12;
+/// Growth of less than one part in this many of live memory changes nothing.
+const NEGLIGIBLE: u64 = 1000;
 
 pub struct Leak {
     pub name: String,
     pub origin: u32,
     pub bytes: u64,
     pub blocks: u64,
+    /// How many repeats it has been growing for.
+    pub repeats: u64,
     /// The moment of its first block.
     pub since: usize,
 }
 
-fn sort_by<K: Ord>(blocks: impl IntoIterator<Item = Block>, key: impl Fn(&Block) -> K) -> BTreeMap<K, Vec<Block>> {
-    let mut groups = BTreeMap::<K, Vec<Block>>::new();
-    blocks.into_iter().for_each(|block| groups.entry(key(&block)).or_default().push(block));
-    groups
+/// What a group's blocks have in common.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Likeness {
+    Origin(u32),
+    Size(u64),
+    Stream(u32),
+}
+
+impl Likeness {
+    fn of(origin: u32, bytes: u64) -> Self {
+        if origin == 0 { Self::Size(bytes) } else { Self::Origin(origin) }
+    }
+}
+
+/// The moment to judge at. An exception frees blocks as it unwinds, and so does the end of a program.
+fn last_working_moment(trace: &Trace) -> usize {
+    let after = |moment| allocations(trace).rev().take_while(|&(born, ..)| born >= moment).count();
+    let history = after(trace.context().inherited);
+    let fatal = trace.context().refusals.last().map(|it| it.moment).filter(|&moment| after(moment) <= history / 2);
+    fatal.unwrap_or_else(|| allocations(trace).next_back().map_or(0, |(born, ..)| born + 1))
+}
+
+/// The first and last of the repeats that left these blocks, if those are many and go on to the end.
+fn span(blocks: &[Block], repeats: &Repeats, fewest: usize) -> Option<(usize, usize)> {
+    let mut numbers: Vec<usize> = blocks.iter().map(|block| repeats.number_of(block.born)).collect();
+    numbers.sort_unstable();
+    numbers.dedup();
+    let (first, last, all) = (*numbers.first()?, *numbers.last()?, repeats.starts.len());
+    let goes_on = last * 3 >= all * 2 && (last - first >= all / 3 || last + 1 >= all);
+    (numbers.len() >= fewest && goes_on).then_some((first, last))
+}
+
+/// Of each group's blocks, the bytes that were freed after outliving their repeat and the next. A window over the
+/// last few steps has those, and so have activations if layers were taken for repeats.
+fn let_go_late(trace: &Trace, repeats: &Repeats, end: usize) -> HashMap<Likeness, u64> {
+    let (mut slots, mut sums) = (vec![Block::default(); trace.slots()], HashMap::<Likeness, u64>::new());
+    for (index, event) in trace.events()[..end].iter().enumerate() {
+        match *event {
+            Event::Alloc { slot, stream, origin, bytes, .. } => {
+                slots[slot as usize] = Block { bytes, stream, origin, born: index }
+            }
+            Event::Free { slot, .. } => {
+                let block = slots[slot as usize];
+                if repeats.number_of(index) > repeats.number_of(block.born) + 1 {
+                    for likeness in [Likeness::of(block.origin, block.bytes), Likeness::Stream(block.stream)] {
+                        sums.entry(likeness)
+                            .and_modify(|sum| *sum = sum.saturating_add(block.bytes))
+                            .or_insert(block.bytes);
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+    sums
+}
+
+fn bytes_of(blocks: &[Block]) -> u64 {
+    blocks.iter().map(|block| block.bytes).sum()
 }
 
 /// The largest first.
-pub fn find(trace: &Trace) -> Vec<Leak> {
-    let (start, end) = (trace.context().inherited, trace.events().len());
-    let piles_up = |blocks: &[Block], fewest| {
-        let parts =
-            blocks.iter().fold(0u32, |parts, block| parts | 1 << ((block.born - start) * PARTS / (end - start)));
-        let (first, last) = (parts.trailing_zeros() as usize, parts.max(1).ilog2() as usize);
-        parts.count_ones() >= fewest && last - first >= PARTS / 3 && last >= PARTS * 2 / 3
+pub fn find(trace: &Trace, roles: &Roles) -> Vec<Leak> {
+    let (context, end) = (trace.context(), last_working_moment(trace));
+    let (repeats, live) = (Repeats::find(trace, roles, end), live_at(trace, end));
+    let (let_go, least) = (let_go_late(trace, &repeats, end), bytes_of(&live) / NEGLIGIBLE);
+    let leak = |likeness, blocks: &[Block], fewest| {
+        let ((first, last), bytes) = (span(blocks, &repeats, fewest)?, bytes_of(blocks));
+        let count = (last - first + 1) as u64;
+        // With no stacks, layers look like repeats too. But a layer keeps more than it frees, and a step less.
+        let may_be_layers = blocks[0].origin == 0 && repeats.swing.is_some_and(|swing| bytes / count > swing);
+        if may_be_layers || bytes < least || let_go.get(&likeness).is_some_and(|&freed| freed > bytes / 2) {
+            return None;
+        }
+        let name = match likeness {
+            Likeness::Origin(origin) => names::origin(trace, origin).unwrap_or("an unnamed call".into()),
+            Likeness::Size(bytes) => format!("blocks of {}", Bytes(bytes)),
+            Likeness::Stream(stream) => {
+                format!("blocks of various sizes on {}", names::stream(context.stream_handles[stream as usize]))
+            }
+        };
+        let since = blocks.iter().map(|block| block.born + 1).min()?;
+        Some(Leak { name, origin: blocks[0].origin, bytes, blocks: blocks.len() as u64, repeats: count, since })
     };
-    let leak = |name, blocks: &[Block]| Leak {
-        name,
-        origin: blocks[0].origin,
-        bytes: blocks.iter().map(|block| block.bytes).sum(),
-        blocks: blocks.len() as u64,
-        since: blocks.iter().map(|block| block.born + 1).min().unwrap_or(0),
+    let (mut alike, mut unlike) = (BTreeMap::<_, Vec<Block>>::new(), BTreeMap::<_, Vec<Block>>::new());
+    // A cache is meant to grow, and a model that loads layer by layer has no repeats yet.
+    let is_meant = |block: &Block| match roles.at(block.born, block.origin) {
+        Role::Caching => true,
+        Role::Loading | Role::MakingState => repeats.swing.is_some(),
+        _ => false,
     };
-    let survivors = live_at(trace, end).into_iter().filter(|block| block.born >= start);
-    let (mut leaks, mut unlike) = (Vec::new(), Vec::new());
-    for ((origin, bytes), blocks) in sort_by(survivors, |it| (it.origin, if it.origin == 0 { it.bytes } else { 0 })) {
-        if piles_up(&blocks, FEWEST_PARTS) {
-            leaks.push(leak(names::origin(trace, origin).unwrap_or(format!("blocks of {}", Bytes(bytes))), &blocks));
-        } else if origin == 0 {
-            unlike.extend(blocks);
+    for block in live.into_iter().filter(|block| block.born >= context.inherited && !is_meant(block)) {
+        alike.entry(Likeness::of(block.origin, block.bytes)).or_default().push(block);
+    }
+    let mut leaks = Vec::new();
+    for (likeness, blocks) in alike {
+        match (leak(likeness, &blocks, FEWEST_REPEATS), likeness) {
+            (None, Likeness::Size(_)) => {
+                blocks.into_iter().for_each(|it| unlike.entry(Likeness::Stream(it.stream)).or_default().push(it));
+            }
+            (found, _) => leaks.extend(found),
         }
     }
-    for (stream, blocks) in sort_by(unlike, |block| trace.context().stream_handles[block.stream as usize]) {
-        if piles_up(&blocks, FEWEST_PARTS_IF_UNLIKE) {
-            leaks.push(leak(format!("blocks of various sizes on {}", names::stream(stream)), &blocks));
-        }
-    }
+    leaks.extend(unlike.iter().filter_map(|(&likeness, blocks)| leak(likeness, blocks, FEWEST_REPEATS_IF_UNLIKE)));
     leaks.sort_by_key(|leak| std::cmp::Reverse(leak.bytes));
     leaks
 }

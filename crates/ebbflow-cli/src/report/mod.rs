@@ -1,13 +1,18 @@
-//! `ebbflow report`. `census`, `failures` and `what_if` work things out, `verdict` puts them in words, and `page`
-//! and `summary` show them.
+//! `ebbflow report`. `census`, `infer`, `leaks`, `failures` and `what_if` work things out, `verdict` and `gains` put
+//! them in words, and `page` and `summary` show them.
 
 mod census;
 mod chart;
 mod failures;
+mod gains;
 mod html;
+mod infer;
 mod leaks;
 mod names;
 mod page;
+mod repeats;
+mod roles;
+mod sites;
 mod summary;
 mod verdict;
 mod what_if;
@@ -15,17 +20,19 @@ mod what_if;
 use crate::progress::Progress;
 use crate::{BAD_INPUT, Failure, name_of, printable, read_trace};
 use census::Census;
-use ebbflow::trace::Trace;
+use ebbflow::trace::{Source, Trace};
 use ebbflow::{Amount, Bytes};
 use failures::Diagnosis;
+use infer::Kinds;
 use leaks::Leak;
+use roles::Roles;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use what_if::{Forecast, LeastLimit, Simulator};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// An RMM log or a PyTorch memory snapshot, plain or gzipped
+    /// An RMM log or a PyTorch memory snapshot (a pickle or its HTML page), plain or gzipped
     trace: PathBuf,
     /// Also write the whole report, as one page that works offline
     #[arg(short, long, value_name = "FILE.html")]
@@ -49,12 +56,15 @@ fn size(text: &str) -> Result<u64, String> {
 struct Report<'a> {
     name: String,
     trace: &'a Trace,
+    kinds: Kinds,
     at_peak: Census,
     /// At the last of `failures`, unless that is the peak.
     at_failure: Option<Census>,
     failures: Vec<Diagnosis>,
     leaks: Vec<Leak>,
     forecast: Forecast,
+    /// Why the forecast is only a lower bound, if it is.
+    doubt: Option<String>,
     least_limit: LeastLimit,
 }
 
@@ -70,16 +80,30 @@ impl<'a> Report<'a> {
         let mut failures = failures::diagnose(trace, options.memory.or(context.capacity));
         simulator.retry(&mut failures)?;
         let last_failure = context.refusals.last().filter(|refusal| refusal.moment != context.peak_moment);
+        let roles = Roles::of(trace);
+        let kinds = Kinds::infer(trace, &roles);
         Ok(Self {
             name: name_of(&options.trace),
             trace,
-            at_peak: Census::at(trace, context.peak_moment),
-            at_failure: last_failure.map(|refusal| Census::at(trace, refusal.moment)),
+            at_peak: Census::at(trace, &kinds, context.peak_moment),
+            at_failure: last_failure.map(|refusal| Census::at(trace, &kinds, refusal.moment)),
             failures,
-            leaks: leaks::find(trace),
+            leaks: leaks::find(trace, &roles),
+            kinds,
+            doubt: gains::doubt(trace, forecast.peak_held),
             least_limit: simulator.least_limit(&forecast)?,
             forecast,
         })
+    }
+
+    /// What was live when it mattered: at the last failure, or else at the peak.
+    fn census(&self) -> &Census {
+        self.at_failure.as_ref().unwrap_or(&self.at_peak)
+    }
+
+    /// A recording has the pool's real figures, and needs no forecast.
+    fn is_recording(&self) -> bool {
+        self.trace.context().source == Source::Recording
     }
 
     /// The most that the recorded allocator held, if the file says.

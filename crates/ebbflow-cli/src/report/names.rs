@@ -1,39 +1,7 @@
-//! Short names for call sites, streams, moments and counts.
+//! Short names for origins, streams, moments and counts.
 
-use ebbflow::trace::{Frame, Source, Trace};
-
-const PACKAGE_FOLDERS: [&str; 2] = ["site-packages", "dist-packages"];
-
-fn is_library(frame: &Frame) -> bool {
-    let file = &frame.file;
-    PACKAGE_FOLDERS.iter().any(|folder| file.contains(folder))
-        || file.contains("/lib/python")
-        || file.starts_with("<frozen")
-}
-
-/// The innermost call in the user's own code, and the innermost of all if that is another.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Site<'a> {
-    own: &'a Frame,
-    via: Option<&'a Frame>,
-}
-
-impl<'a> Site<'a> {
-    pub fn of(trace: &'a Trace, origin: u32) -> Option<Self> {
-        let stack = trace.origin(origin).stack;
-        let own = stack.iter().position(|frame| !is_library(frame)).unwrap_or(0);
-        Some(Self { own: stack.get(own)?, via: (own > 0).then(|| stack[0]) })
-    }
-
-    pub fn name(self) -> String {
-        let place = |frame: &Frame| format!("{}:{}", frame.file.rsplit(['/', '\\']).next().unwrap_or(""), frame.line);
-        match self.via {
-            Some(via) => format!("{} via {} ({})", place(self.own), via.function, place(via)),
-            None if self.own.function == "<module>" => place(self.own),
-            None => format!("{} in {}", place(self.own), self.own.function),
-        }
-    }
-}
+use super::sites::Site;
+use ebbflow::trace::{Source, Trace};
 
 /// An origin's call site and tag, as far as it has them.
 pub fn origin(trace: &Trace, origin: u32) -> Option<String> {

@@ -15,6 +15,8 @@ const HEAD: &str = r#"<!doctype html>
 <meta name="viewport" content="width=device-width, initial-scale=1">"#;
 const SIMULATED: &str = "ebbflow's figures come from its simulator, with the default settings. Work there completes \
     at once, so a run with several busy streams holds more unless a limit is set. The driver's own memory is not counted.";
+const INFERRED: &str = "The file does not say what a block is for. Kinds are inferred from tags, call stacks, sizes and \
+    lifetimes. Activations include the backward pass's temporaries, and logits the loss's copies.";
 
 const MOST_ROWS: usize = 20;
 const MOST_SIZES: usize = 4;
@@ -54,6 +56,7 @@ impl Page<'_> {
         let (trace, blocks) = (self.report.trace, count(census.blocks, "block"));
         let when = names::moment(trace, moment);
         writeln!(f, "<h2>{title}</h2><p>{} bytes in {blocks}, after {when}.</p>", digits(census.bytes))?;
+        html::groups(f, "Kind (inferred)", &census.kinds, MOST_ROWS, None)?;
         html::groups(f, "Call site", &census.sites, MOST_ROWS, Some(trace))?;
         html::groups(f, "Tag", &census.tags, MOST_ROWS, None)?;
         f.write_str("<div class=\"pair\">")?;
@@ -120,10 +123,10 @@ impl Page<'_> {
         let (trace, leaks) = (self.report.trace, &self.report.leaks);
         f.write_str("<h2>Likely leaks</h2>")?;
         if leaks.is_empty() {
-            return f.write_str("<p>None: no kind of block piles up through the run without being freed.</p>");
+            return f.write_str("<p>None: nothing grows from one repeat of the program to the next.</p>");
         }
-        f.write_str("<p>These pile up through the run and are never freed. A cache that grows looks the same.</p>")?;
-        html::table(f, &["From", "Bytes", "Blocks"])?;
+        f.write_str("<p>These grow from one repeat of the program to the next. Results that are kept on purpose look the same.</p>")?;
+        html::table(f, &["From", "Bytes", "Each repeat", "Blocks"])?;
         for leak in leaks.iter().take(MOST_ROWS) {
             f.write_str("<tr><td>")?;
             html::with_stack(
@@ -132,7 +135,7 @@ impl Page<'_> {
                 trace,
                 leak.origin,
             )?;
-            html::figures(f, &[&Bytes(leak.bytes), &digits(leak.blocks)])?;
+            html::figures(f, &[&Bytes(leak.bytes), &Bytes(leak.bytes / leak.repeats), &digits(leak.blocks)])?;
         }
         f.write_str("</table>")?;
         match leaks.len().saturating_sub(MOST_ROWS) {
@@ -143,19 +146,18 @@ impl Page<'_> {
 
     fn least_limit(&self, f: &mut Formatter<'_>) -> Result {
         let least = &self.report.least_limit;
-        write!(
-            f,
-            "<h2>Least limit</h2><p>The trace fits under <code>EBBFLOW_CONF=limit={}MiB</code>",
-            least.fits >> 20
-        )?;
+        let with = if self.report.failures.is_empty() { "" } else { ", with the last request that failed," };
+        write!(f, "<h2>Least limit</h2><p>The trace{with} ")?;
+        if least.is_sum {
+            return write!(f, "needs at least {}, which is too much to simulate.</p>", Bytes(least.fits));
+        }
+        write!(f, "fits under <code>EBBFLOW_CONF=limit={}MiB</code>", least.fits >> 20)?;
         match least.is_above {
-            Some(low) => write!(f, " and not under {}. The search stopped there, as the trace is long.", Bytes(low))?,
-            None => f.write_str(", and not under 2 MiB less.")?,
+            Some(low) => {
+                write!(f, " and not under {}. The search stopped there, as the trace is long.</p>", Bytes(low))
+            }
+            None => f.write_str(", and not under 2 MiB less.</p>"),
         }
-        if let Some(needed) = self.report.failures.iter().map(|failure| failure.needed()).max() {
-            write!(f, " That leaves out the requests that failed, which need at least {}.", Bytes(needed))?;
-        }
-        f.write_str("</p>")
     }
 }
 
@@ -179,6 +181,10 @@ impl Display for Page<'_> {
         for note in report.trace.notes() {
             writeln!(f, "<li>Reading: {}.</li>", Text(note))?;
         }
+        if report.kinds.are_known() {
+            writeln!(f, "<li>{INFERRED}</li>")?;
+        }
+        report.doubt.iter().try_for_each(|doubt| writeln!(f, "<li>{doubt}</li>"))?;
         writeln!(f, "<li>{SIMULATED}</li></ul></body></html>")
     }
 }

@@ -3,13 +3,15 @@
 use super::Report;
 use super::census::Census;
 use super::failures::Diagnosis;
+use super::gains::Gains;
 use super::names::{self, capital, count, share};
-use super::what_if::LeastLimit;
+use crate::kinds::Kind;
+use crate::remedies::{self, Need};
 use ebbflow::trace::{Source, Trace};
 use ebbflow::{Bytes, Cause};
 
-/// A saving of less than this percentage is no reason to change allocator.
-const WORTHWHILE: f64 = 5.0;
+/// How many kinds an answer names.
+const MOST_KINDS: usize = 4;
 
 pub struct Verdict {
     pub sentence: String,
@@ -58,10 +60,37 @@ pub fn evidence(trace: &Trace, failure: &Diagnosis) -> String {
     }
 }
 
-pub fn limit(least: &LeastLimit) -> String {
+pub fn limit(report: &Report<'_>) -> String {
+    let least = &report.least_limit;
     match least.is_above {
         Some(low) => format!("{} to {}", Bytes(low), Bytes(least.fits)),
+        None if least.is_sum || report.is_recording() && report.doubt.is_some() => {
+            format!("{} or more", Bytes(least.fits))
+        }
         None => Bytes(least.fits).to_string(),
+    }
+}
+
+fn forecast(report: &Report<'_>) -> String {
+    format!("{}{}", Bytes(report.forecast.peak_held), if report.doubt.is_some() { " or more" } else { "" })
+}
+
+/// Such as `By kind, as inferred: activations 3.00 GiB, weights 1.00 GiB.`
+fn by_kind(census: &Census) -> String {
+    let kinds = census.kinds.iter().take(MOST_KINDS).map(|group| format!("{} {}", group.name, Bytes(group.bytes)));
+    match kinds.collect::<Vec<_>>().join(", ") {
+        list if list.is_empty() => list,
+        list => format!(" By kind, as inferred: {list}."),
+    }
+}
+
+/// For the first sentence: the largest kind, or else the largest holder.
+fn mostly(census: &Census) -> String {
+    match census.kinds.first().filter(|group| !group.is_rest) {
+        Some(kind) => {
+            format!("{} was live, {:.0}% of it {}", Bytes(census.bytes), share(kind.bytes, census.bytes), kind.name)
+        }
+        None => holding(census),
     }
 }
 
@@ -76,8 +105,42 @@ fn holding(census: &Census) -> String {
     }
 }
 
-fn shrink(census: &Census) -> String {
-    census.chief_holder().map_or(String::new(), |(name, bytes)| format!(", starting with {name} ({})", Bytes(bytes)))
+/// Changes to the program, for a run that lacked `short` bytes at its last failure, or else for its peak.
+fn changes(report: &Report<'_>, short: Option<u64>) -> String {
+    let (census, failed) = (report.census(), report.failures.last().map(|failure| failure.refusal));
+    let split = census.split.with(report.kinds.failed, failed.map_or(0, |it| it.bytes));
+    let mut without_activations = split.total().saturating_sub(split[Kind::Activations]);
+    report.kinds.follow(report.trace, |_, live| {
+        without_activations = without_activations.max(live.total() - live[Kind::Activations]);
+    });
+    let mut sentences = Need { split, without_activations, short }.remedies();
+    if sentences.is_empty() || split.largest_first().first() == Some(&Kind::Rest) {
+        let holder = census.chief_holder().map(|(name, bytes)| format!(", starting with {name} ({})", Bytes(bytes)));
+        let amount = short.map_or(String::new(), |short| format!("at least {} ", Bytes(short)));
+        sentences.push(format!("Keep {amount}less live{}.", holder.unwrap_or_default()));
+    }
+    sentences.join(" ")
+}
+
+/// What to do about a failure that ebbflow alone would not have prevented.
+fn remedies(report: &Report<'_>, failure: &Diagnosis) -> String {
+    let (least, bytes) = (report.least_limit.fits, failure.refusal.bytes);
+    let short = failure.capacity.map(|capacity| least.saturating_sub(capacity)).filter(|&short| short > 0);
+    let request = request(report.trace, failure);
+    let in_program = match failure.capacity {
+        Some(capacity) if bytes > capacity && report.kinds.failed == Kind::Rest => {
+            format!("Shrink or split the {request}: it alone is more than the run had.")
+        }
+        _ if bytes > failure.refusal.live && report.kinds.failed == Kind::Rest => {
+            format!("Shrink or split the {request}: it is more than all that was live.")
+        }
+        _ => changes(report, short),
+    };
+    match short {
+        _ if failure.cause == Cause::Limit => format!("Raise the limit to {}. {in_program}", limit(report)),
+        Some(short) => format!("{in_program} {}: “ebbflow run --overflow auto”.", remedies::overflow(short)),
+        None => in_program,
+    }
 }
 
 fn switch(report: &Report<'_>) -> &'static str {
@@ -87,22 +150,14 @@ fn switch(report: &Report<'_>) -> &'static str {
     }
 }
 
-/// What PyTorch merely caches would not have made it run out, which is only fair to say.
-fn releasable(trace: &Trace) -> String {
-    match trace.context().segments.iter().filter(|it| it.free_bytes() == it.len).map(|it| it.len).sum() {
-        0 => String::new(),
-        bytes => format!(" At the peak PyTorch could have given back {} if pressed.", Bytes(bytes)),
-    }
-}
-
 /// The sentence, what holds the memory, whether ebbflow would have helped, and what to change.
 type Words = [String; 4];
 
 fn after_failure(report: &Report<'_>, failure: &Diagnosis) -> Words {
-    let (trace, census) = (report.trace, report.at_failure.as_ref().unwrap_or(&report.at_peak));
+    let (trace, census) = (report.trace, report.census());
     let (request, needed, bytes) = (request(trace, failure), Bytes(failure.needed()), failure.refusal.bytes);
     let (ending, help) = match (failure.is_served, failure.capacity) {
-        _ if trace.context().source == Source::Recording => {
+        _ if report.is_recording() => {
             ("it ran on ebbflow already", format!("The run was on ebbflow already. {}", evidence(trace, failure)))
         }
         (Some(true), _) => (
@@ -123,23 +178,9 @@ fn after_failure(report: &Report<'_>, failure: &Diagnosis) -> Words {
             format!("Only if the run could use more than {needed}. The file does not say: add --memory SIZE."),
         ),
     };
-    let change = match failure.capacity {
-        _ if failure.is_served == Some(true) && trace.context().source != Source::Recording => switch(report).into(),
-        _ if failure.cause == Cause::Limit => {
-            format!("Raise the limit past {needed}, or keep less live{}.", shrink(census))
-        }
-        Some(capacity) if bytes > capacity => {
-            format!("Shrink or split the {request}: it alone is more than the run had.")
-        }
-        Some(capacity) if failure.needed() > capacity => {
-            format!("Ask for or keep at least {} less{}.", Bytes(failure.needed() - capacity), shrink(census))
-        }
-        _ if bytes > failure.refusal.live => {
-            format!("Shrink or split the {request}: it is more than all that was live.")
-        }
-        _ => format!("Keep less live{}.", shrink(census)),
-    };
-    let mut holds = format!("At the failure {}.", holding(census));
+    let is_enough = failure.is_served == Some(true) && !report.is_recording();
+    let change = if is_enough { switch(report).into() } else { remedies(report, failure) };
+    let mut holds = format!("At the failure {}.{}", holding(census), by_kind(census));
     if census.bytes < report.at_peak.bytes {
         holds += &format!(" At the peak {}.", holding(&report.at_peak));
     }
@@ -149,56 +190,47 @@ fn after_failure(report: &Report<'_>, failure: &Diagnosis) -> Words {
         }
         _ => format!("memory was {}", cause(failure)),
     };
-    let sentence = format!("A {request} failed because {reason}, and {ending}; {}.", holding(census));
+    let sentence = format!("A {request} failed because {reason}, and {ending}; {}.", mostly(census));
     [sentence, holds, help, change]
 }
 
 fn without_failure(report: &Report<'_>) -> Words {
     let (census, context) = (&report.at_peak, report.trace.context());
-    let (held, least) = (Bytes(report.forecast.peak_held), limit(&report.least_limit));
+    let (held, least) = (forecast(report), limit(report));
     let fits = format!("ebbflow would hold {held}, and fits under a limit of {least}");
-    let keep_less = format!("To need less, keep less live{}.", shrink(census));
+    let keep_less = changes(report, None);
     let has_history = context.inherited < report.trace.events().len();
+    let doubt = report.doubt.as_ref().map_or(String::new(), |doubt| format!(" {doubt}"));
     let (ending, help, change) = match report.recorded_peak().map(Bytes) {
-        _ if context.source == Source::Recording => {
-            (format!("the run fits under a limit of {least}"), "The run was on ebbflow already.".into(), keep_less)
+        _ if report.is_recording() => {
+            (format!("the run needs a limit of {least}"), format!("The run was on ebbflow already.{doubt}"), keep_less)
         }
         Some(theirs) if !has_history => (
             format!("PyTorch held {theirs}"),
-            format!("Without a history there is no telling. PyTorch held {theirs}; for these blocks {fits}."),
+            format!("Without a history there is no telling. PyTorch held {theirs}; these blocks need {least}."),
             "Call torch.cuda.memory._record_memory_history() at the start, and take the snapshot again.".into(),
         ),
-        Some(theirs) if share(theirs.0.saturating_sub(held.0), theirs.0) >= WORTHWHILE => (
-            format!("PyTorch held {theirs} where ebbflow would hold {held}"),
-            format!(
-                "Yes, by {}. PyTorch held up to {theirs}; {fits}.{}",
-                Bytes(theirs.0 - held.0),
-                releasable(report.trace)
-            ),
-            format!("{} {keep_less}", switch(report)),
-        ),
-        Some(theirs) => (
-            format!("ebbflow would save little or nothing on the {theirs} that PyTorch held"),
-            format!("Hardly. PyTorch held up to {theirs}; {fits}."),
-            keep_less,
-        ),
+        Some(theirs) => {
+            let Gains { ending, answer, is_any } = Gains::of(report, theirs.0);
+            (ending, answer, if is_any { format!("{} {keep_less}", switch(report)) } else { keep_less })
+        }
         None => (
             format!("ebbflow would hold {held}"),
-            format!("If the program took more than {held}. The file does not say; {fits}."),
+            format!("If the program took more than {held}. The file does not say; {fits}.{doubt}"),
             keep_less,
         ),
     };
     let (opening, when) =
         if has_history { ("No request failed", "at the peak") } else { ("There is no history", "at the end") };
-    let holds = format!("{} {}. That is {} in all.", capital(when), holding(census), count(census.blocks, "block"));
-    [format!("{opening}: {when} {}, and {ending}.", holding(census)), holds, help, change]
+    let holds = format!("{} {}.{}", capital(when), holding(census), by_kind(census));
+    [format!("{opening}: {when} {}, and {ending}.", mostly(census)), holds, help, change]
 }
 
 impl Verdict {
     pub fn of(report: &Report<'_>) -> Self {
         let context = report.trace.context();
         // Earlier failures were caught, since the program went on.
-        let [sentence, holds, mut help, mut change] = match report.failures.last() {
+        let [sentence, holds, help, mut change] = match report.failures.last() {
             Some(failure) => after_failure(report, failure),
             None if context.peak_live == 0 => [
                 "The trace has no allocations.",
@@ -209,21 +241,16 @@ impl Verdict {
             .map(String::from),
             None => without_failure(report),
         };
-        if let Some(theirs) =
-            report.recorded_peak().filter(|_| context.refused > 0 && context.source == Source::Snapshot)
-        {
-            let ours = Bytes(report.forecast.peak_held);
-            help += &format!(" For the rest, PyTorch held up to {} where ebbflow would hold {ours}.", Bytes(theirs));
-        }
         if let Some(leak) = report.leaks.first() {
-            let (blocks, bytes) = (count(leak.blocks, "block"), Bytes(leak.bytes));
-            change += &format!(" Look for a leak in {}: {blocks} with {bytes} pile up and are never freed.", leak.name);
+            let (each, repeats) = (Bytes(leak.bytes / leak.repeats), count(leak.repeats, "repeat"));
+            let growth = format!("it grows by {each} a repeat, to {} after {repeats}", Bytes(leak.bytes));
+            change = format!("Look for a leak in {}: {growth}. {change}", leak.name);
         }
         let mut figures = vec![("Peak live".into(), Bytes(context.peak_live).to_string())];
         let recorded = format!("{} held", capital(names::allocator(report.trace)));
         figures.extend(report.recorded_peak().map(|held| (recorded, Bytes(held).to_string())));
-        figures.push(("ebbflow would hold".into(), Bytes(report.forecast.peak_held).to_string()));
-        figures.push(("Least limit".into(), limit(&report.least_limit)));
+        figures.extend((!report.is_recording()).then(|| ("ebbflow would hold".into(), forecast(report))));
+        figures.push(("Least limit".into(), limit(report)));
         figures.push(("Failed requests".into(), names::digits(context.refused)));
         let answers =
             [("What holds the memory?", holds), ("Would ebbflow have helped?", help), ("What to change?", change)];

@@ -4,7 +4,7 @@ use super::failures::Diagnosis;
 use crate::Failure;
 use crate::devices::{Choice, MOST_SIMULATED, check_can_simulate};
 use crate::progress::{Progress, STRIDE};
-use ebbflow::trace::{Replay, ReplayError, Trace};
+use ebbflow::trace::{Replay, ReplayError, Source, Trace};
 use ebbflow::{Amount, Bytes, Config, Error, OutOfMemory, Pool, Stream};
 use std::ops::ControlFlow::{self, Break, Continue};
 use std::time::{Duration, Instant};
@@ -39,10 +39,13 @@ pub struct Forecast {
     pub at_peak: Option<Box<OutOfMemory>>,
 }
 
+/// For the whole trace and the last request that failed.
 pub struct LeastLimit {
     pub fits: u64,
     /// A limit that is too low, if the search stopped before it had closed in.
     pub is_above: Option<u64>,
+    /// Whether `fits` is only what the blocks come to, because that is too much to simulate.
+    pub is_sum: bool,
 }
 
 pub struct Simulator<'a> {
@@ -130,22 +133,36 @@ impl<'a> Simulator<'a> {
 
     /// Whether the trace fits under `limit`, or `None` if the `deadline` came first.
     fn fits(&self, limit: u64, deadline: Instant) -> Result<Option<bool>, Failure> {
-        let mut reached = 0;
-        let outcome = self.run(&pool(Some(limit))?, &format!("trying a limit of {}", Bytes(limit)), |moment, _| {
+        let (pool, failed) = (pool(Some(limit))?, self.trace.context().refusals.last());
+        let (mut reached, mut retried) = (0, Ok(()));
+        let outcome = self.run(&pool, &format!("trying a limit of {}", Bytes(limit)), |moment, streams| {
             reached = moment;
-            if moment.is_multiple_of(STRIDE) && Instant::now() > deadline { Break(()) } else { Continue(()) }
+            if let Some(failed) = failed.filter(|failed| failed.moment == moment) {
+                retried = pool.alloc(failed.bytes, &streams[failed.stream as usize]).map(drop);
+            }
+            let is_late = moment.is_multiple_of(STRIDE) && Instant::now() > deadline;
+            if retried.is_err() || is_late { Break(()) } else { Continue(()) }
         });
-        match outcome {
+        match outcome.and(retried.map_err(ReplayError::Pool)) {
             Ok(()) => Ok((reached == self.trace.events().len()).then_some(true)),
             Err(ReplayError::Pool(Error::OutOfMemory(_))) => Ok(Some(false)),
             Err(error) => Err(error.into()),
         }
     }
 
-    /// Bisects between the live peak and what the pool holds with no limit.
+    /// Bisects between the most that is needed at once and what the pool holds with no limit.
     pub fn least_limit(&self, forecast: &Forecast) -> Result<LeastLimit, Failure> {
+        let (context, failed) = (self.trace.context(), self.trace.context().refusals.last());
+        // A recording does not show graphs' pools, but its account of a failure does.
+        let withheld = failed.and_then(|it| it.account).filter(|_| context.source == Source::Recording);
+        let at_failure = failed.map_or(0, |it| it.live.saturating_add(it.bytes));
+        let needed = at_failure.saturating_add(withheld.map_or(0, |it| it.stranded)).max(context.peak_live);
+        if needed > MOST_SIMULATED {
+            return Ok(LeastLimit { fits: needed, is_above: None, is_sum: true });
+        }
         // In steps. All below `low` are too few, and `high` is enough once it has been tried.
-        let (mut low, mut high) = (self.trace.context().peak_live.div_ceil(STEP), forecast.peak_held.div_ceil(STEP));
+        let slack = forecast.peak_held.saturating_sub(context.peak_live);
+        let (mut low, mut high) = (needed.div_ceil(STEP), (needed + slack).div_ceil(STEP));
         let (deadline, mut is_tried) = (Instant::now() + SEARCH_TIME.max(forecast.elapsed * SEARCH_RUNS), false);
         while low < high || !is_tried {
             let middle = low.midpoint(high);
@@ -157,6 +174,7 @@ impl<'a> Simulator<'a> {
                 None => break,
             }
         }
-        Ok(LeastLimit { fits: high * STEP, is_above: (low < high).then(|| low.saturating_sub(1) * STEP) })
+        let is_above = (low < high).then(|| low.saturating_sub(1) * STEP);
+        Ok(LeastLimit { fits: high * STEP, is_above, is_sum: false })
     }
 }

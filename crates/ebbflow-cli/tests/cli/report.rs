@@ -48,7 +48,14 @@ fn the_snapshot_is_explained_in_its_first_line() {
     );
     assert_says(
         &page,
-        &["Really full", "688,334,160 bytes", "adam.py:178", "stream 0x1d40c800", "PyTorch held", "None: no kind"],
+        &[
+            "Really full",
+            "688,334,160 bytes",
+            "adam.py:178",
+            "stream 0x1d40c800",
+            "PyTorch held",
+            "None: nothing grows",
+        ],
     );
 }
 
@@ -73,7 +80,7 @@ fn a_plain_log_gets_a_likely_cause_and_a_sure_one_with_the_memory() {
     assert_says(&first_line(failing(150, 9), &[]), &["probably stranded on another stream", "would have served it"]);
     assert_says(&first_line(failing(300, 0), &[]), &["probably really full", "only if"]);
     let (summary, _) = report(failing(300, 0), None, &["--memory", "450MiB"]);
-    assert_says(&summary, &["was really full", "would not have helped", "at least 50.00 MiB less"]);
+    assert_says(&summary, &["was really full", "would not have helped", "At least 50.00 MiB of overflow"]);
 }
 
 #[test]
@@ -81,8 +88,28 @@ fn blocks_that_pile_up_are_a_leak_and_weights_are_not() {
     let weights = (1..=40).map(|pointer| ("allocate", pointer, 7, 0));
     let step = |step: u64| [("allocate", 100, 9, 0), ("allocate", 200 + step, 3, 0), ("free", 100, 9, 0)];
     let (summary, page) = report(log(weights.chain((0..100).flat_map(step))), None, &[]);
-    assert_says(&summary, &["leak in blocks of 3.00 MiB: 100 blocks with 300.00 MiB"]);
+    assert_says(&summary, &["leak in blocks of 3.00 MiB: it grows by 3.00 MiB a repeat, to 300.00 MiB"]);
     assert!(!page.contains("blocks of 7.00 MiB"));
+}
+
+#[test]
+fn layers_that_keep_more_than_they_free_are_no_leak() {
+    let layer = |layer: u64| [("allocate", 200 + layer, 12, 0), ("allocate", 100, 3, 0), ("free", 100, 3, 0)];
+    assert!(!report(log((0..40).flat_map(layer)), None, &[]).0.contains("leak"));
+}
+
+#[test]
+fn a_recording_that_held_more_than_its_requests_explain_gets_no_firm_limit() {
+    let notes = format!("ebbflow-notes\t1\nrow\t1\t1\t{}\t0\t0\nheld\t1\t{}\n", 4 * MIB, 64 * MIB);
+    let (summary, page) = report(log([("allocate", 1, 4, 0)]), Some(&notes), &[]);
+    assert_says(&summary, &["limit of 4.00 MiB or more", "held 60.00 MiB more than the simulated one"]);
+    assert!(!summary.contains("would hold") && !page.contains("would hold"));
+}
+
+#[test]
+fn a_request_too_large_to_simulate_still_counts_in_the_least_limit() {
+    let (summary, _) = report(log([("allocate", 1, 4, 0), ("allocate failure", 0, 1 << 30, 0)]), None, &[]);
+    assert_says(&summary, &["1024.00 TiB or more"]);
 }
 
 #[test]
@@ -96,7 +123,7 @@ fn a_recording_shows_its_tags_sites_and_account_and_they_stay_text() {
     let (summary, page) = report(log([("allocate", 1, 4, 0), ("allocate failure", 0, 8, 0)]), Some(&notes), &[]);
     assert_says(
         &summary,
-        &["<script>\\u{1b}[2J\\u{202e}", "<b>.py:7", "up to a limit", "Raise the limit past 12.00 MiB"],
+        &["<script>\\u{1b}[2J\\u{202e}", "<b>.py:7", "up to a limit", "Raise the limit to 12.00 MiB"],
     );
     assert_says(&page, &["&#60;script&#62;", "&#60;b&#62;.py:7 in &#34;f&#34;", "&#60;u&#62;gpu", "<th>Tag</th>"]);
     assert!(!summary.contains('\x1b') && ["<script", "<b>", "<u>", "\x1b"].iter().all(|raw| !page.contains(raw)));

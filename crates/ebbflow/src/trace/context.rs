@@ -102,4 +102,11 @@ pub struct Context {
     pub clock: Vec<(usize, u64)>,
     /// A snapshot's segments at `peak_moment`, by address.
     pub segments: Vec<Segment>,
+    /// What PyTorch held when the history began.
+    pub first_held: u64,
+    /// The most that PyTorch could not have given back at any moment: its private pools, and the segments that had a
+    /// live block. Zero if the file does not say.
+    pub peak_stuck: u64,
+    /// The most that PyTorch held in private pools, which graphs and `MemPool` keep for themselves.
+    pub peak_private: u64,
 }

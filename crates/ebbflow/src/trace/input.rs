@@ -16,6 +16,7 @@ const MOST_INFLATION: u64 = 600;
 const ANY_INFLATION_UP_TO: u64 = 32 * MIB;
 const LONGEST_LINE: u64 = MIB;
 const BUFFER: usize = 1 << 16;
+const HEAD: u64 = 4096;
 
 #[derive(Clone, Copy)]
 pub(super) enum Format {
@@ -25,6 +26,8 @@ pub(super) enum Format {
 
 pub(super) struct Input<'a> {
     pub format: Format,
+    /// A copy of the first bytes, which tell what the file is.
+    pub head: Vec<u8>,
     pub bytes: BufReader<Box<dyn Read + 'a>>,
 }
 
@@ -63,10 +66,10 @@ impl<R: Read> Read for Utf16<R> {
     }
 }
 
-/// The first two bytes, and all of them again. A pipe may hand over one at a time.
-fn peek<'a>(mut input: impl Read + 'a) -> io::Result<(Vec<u8>, Box<dyn Read + 'a>)> {
+/// The first `count` bytes, and all of them again. A pipe may hand over one at a time.
+fn peek<'a>(mut input: impl Read + 'a, count: u64) -> io::Result<(Vec<u8>, Box<dyn Read + 'a>)> {
     let mut start = Vec::new();
-    (&mut input).take(2).read_to_end(&mut start)?;
+    (&mut input).take(count).read_to_end(&mut start)?;
     Ok((start.clone(), Box::new(Cursor::new(start).chain(input))))
 }
 
@@ -79,9 +82,9 @@ pub(super) fn open<'a>(path: &Path, progress: Option<&'a dyn Fn(f64)>) -> io::Re
         progress.iter().for_each(|progress| progress(passed as f64 / len.max(passed).max(1) as f64));
         Ok(())
     };
-    let (mut start, mut bytes) = peek(Metered { input: file, passed: 0, check: count })?;
+    let (mut start, mut bytes) = peek(Metered { input: file, passed: 0, check: count }, 2)?;
     if start == GZIP_MAGIC {
-        (start, bytes) = peek(flate2::read::MultiGzDecoder::new(bytes))?;
+        (start, bytes) = peek(flate2::read::MultiGzDecoder::new(bytes), 2)?;
     }
     let (format, largest) = match start[..] {
         [0x80, _] => (Format::Pickle, LARGEST_PICKLE),
@@ -100,7 +103,8 @@ pub(super) fn open<'a>(path: &Path, progress: Option<&'a dyn Fn(f64)>) -> io::Re
         [0xfe, 0xff] => Box::new(Utf16 { input, unit: u16::from_be_bytes, decoded: Cursor::default() }),
         _ => Box::new(input),
     };
-    Ok(Input { format, bytes: BufReader::with_capacity(BUFFER, bytes) })
+    let (head, bytes) = peek(bytes, HEAD)?;
+    Ok(Input { format, head, bytes: BufReader::with_capacity(BUFFER, bytes) })
 }
 
 /// Lines ended by LF, CRLF or CR, with a bound on their length.

@@ -4,6 +4,7 @@ mod builder;
 mod cells;
 mod context;
 mod files;
+mod foreign;
 mod input;
 mod notes;
 mod origins;
@@ -91,10 +92,20 @@ pub struct Trace {
     notes: Vec<String>,
     origins: origins::Origins,
     context: Context,
+    /// By moment.
+    pool_changes: Vec<(usize, PoolChange)>,
+}
+
+/// A change to a snapshot's private pools, which are numbered from 1.
+#[derive(Clone, Copy, Debug)]
+enum PoolChange {
+    /// Blocks come from this one from now on, or with 0 from none.
+    Use(u32),
+    Drop(u32),
 }
 
 impl Trace {
-    /// Reads an RMM log or a PyTorch memory snapshot, plain or gzipped. Blocks on the file.
+    /// Reads an RMM log, or a PyTorch memory snapshot or its HTML page, plain or gzipped. Blocks on the file.
     pub fn read(path: impl AsRef<Path>) -> Result<Self, ReadError> {
         Self::read_with(path, ReadOptions::default())
     }
@@ -102,10 +113,16 @@ impl Trace {
     /// Like [`Trace::read`], with options.
     pub fn read_with(path: impl AsRef<Path>, options: ReadOptions<'_>) -> Result<Self, ReadError> {
         let path = path.as_ref();
-        let read = |Input { format, bytes }| match format {
+        let read = |Input { format, head, bytes }| match format {
             Format::Pickle => snapshot::read(bytes, options.gpu).map_err(|cause| (None, cause)),
-            Format::Text if options.gpu.is_some() => Err((None, "a log has no GPUs to choose from".into())),
-            Format::Text => rmm::read(bytes, notes::Notes::beside(path)),
+            Format::Text if snapshot::is_page(&head) => {
+                let trace = snapshot::pickle_in(bytes).and_then(|pickle| snapshot::read(pickle, options.gpu));
+                trace.map_err(|cause| (None, cause))
+            }
+            Format::Text if options.gpu.is_some() => {
+                Err((None, foreign::complaint(&head).unwrap_or("a log has no GPUs to choose from".into())))
+            }
+            Format::Text => rmm::read(bytes, &head, notes::Notes::beside(path)),
         };
         let trace = input::open(path, options.progress).map_err(|error| (None, error.to_string())).and_then(read);
         trace.map_err(|(line, cause)| ReadError { path: path.into(), line, cause })

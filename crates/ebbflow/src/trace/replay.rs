@@ -1,8 +1,10 @@
 //! Runs a trace's requests against a pool.
 
 use super::verify::Verifier;
-use super::{Event, Trace};
-use crate::{Block, Error, Pool, Stream};
+use super::{Event, PoolChange, Trace};
+use crate::{Arena, Block, Error, Pool, Stream};
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
@@ -43,6 +45,31 @@ struct Live {
     number: u32,
 }
 
+/// A snapshot's private pools. Each is a frozen arena, as it is under PyTorch on ebbflow.
+#[derive(Default)]
+struct PrivatePools {
+    arenas: HashMap<u32, Arena>,
+    in_use: Option<Arena>,
+}
+
+impl PrivatePools {
+    #[cold]
+    fn apply(&mut self, change: PoolChange, pool: &Pool) -> Result<(), Error> {
+        match change {
+            PoolChange::Use(0) => self.in_use = None,
+            PoolChange::Use(number) => {
+                let arena = match self.arenas.entry(number) {
+                    Entry::Occupied(known) => known.into_mut(),
+                    Entry::Vacant(place) => place.insert(pool.arena().and_then(|new| new.freeze().map(|()| new))?),
+                };
+                self.in_use = Some(arena.clone());
+            }
+            PoolChange::Drop(number) => drop(self.arenas.remove(&number)),
+        }
+        Ok(())
+    }
+}
+
 /// A trace, ready to be run on a pool any number of times.
 pub struct Replay<'a> {
     trace: &'a Trace,
@@ -73,14 +100,21 @@ impl<'a> Replay<'a> {
     ) -> Result<Pass, ReplayError> {
         let mut slots: Vec<Option<Live>> = std::iter::repeat_with(|| None).take(self.trace.slots()).collect();
         let (before, start, mut number) = (self.pool.stats(), Instant::now(), 0u32);
-        let mut done = 0;
+        let (mut done, mut private) = (0, PrivatePools::default());
+        let mut changes = self.trace.pool_changes.iter().peekable();
         while watch(done, &self.streams).is_continue()
             && let Some(event) = self.trace.events().get(done)
         {
             match *event {
                 Event::Alloc { slot, stream, bytes, .. } => {
                     let on = &self.streams[stream as usize];
-                    let block = self.pool.alloc(bytes, on)?;
+                    while let Some(&(_, change)) = changes.next_if(|&&(moment, _)| moment <= done) {
+                        private.apply(change, self.pool)?;
+                    }
+                    let block = match &private.in_use {
+                        None => self.pool.alloc(bytes, on)?,
+                        Some(arena) => arena.alloc(bytes, on)?,
+                    };
                     number = number.wrapping_add(1);
                     if let Some(verifier) = &self.verifier {
                         verifier.write(&block, number.into(), on)?;

@@ -5,7 +5,7 @@ use super::cells::{self, Sizes};
 use super::input::Lines;
 use super::notes::Notes;
 use super::origins::clip;
-use super::{Complaint, Trace};
+use super::{Complaint, Trace, foreign};
 use std::borrow::Cow;
 use std::io::{BufRead, Cursor, SeekFrom};
 
@@ -74,10 +74,6 @@ struct Reader {
 fn find_header(lines: &mut Lines<impl BufRead>) -> Result<(Fields, [usize; 4]), Complaint> {
     let mut nearest = (0, 1, COLUMNS[0]);
     while lines.number < MOST_TITLE_LINES && lines.advance()? {
-        if lines.number == 1 && lines.line.starts_with(b"PK\x03\x04") {
-            let advice = "save a workbook as CSV, or a snapshot with torch.cuda.memory._dump_snapshot";
-            return Err((None, format!("a zip archive is not a trace: {advice}")));
-        }
         for delimiter in DELIMITERS {
             let mut fields = Fields::new(delimiter);
             fields.split(&lines.line);
@@ -137,9 +133,11 @@ impl Reader {
     }
 }
 
-pub(super) fn read(input: impl BufRead, notes: Notes) -> Result<Trace, Complaint> {
+/// `head` is a copy of the first bytes.
+pub(super) fn read(input: impl BufRead, head: &[u8], notes: Notes) -> Result<Trace, Complaint> {
     let mut lines = Lines::new(input);
-    let (fields, positions) = find_header(&mut lines)?;
+    let name_it = |complaint| foreign::complaint(head).map_or(complaint, |cause| (None, cause));
+    let (fields, positions) = find_header(&mut lines).map_err(name_it)?;
     // Where commas part the fields, they are not the decimal mark.
     let sizes = Sizes { grouper: (fields.delimiter == b',').then_some(','), rounded: false };
     let time_position = fields.find("time");

@@ -112,3 +112,22 @@ fn logs_past_the_limits_are_refused() {
     assert_refused([gzip(HEADER.as_bytes()), blank.repeat(1000)].concat(), "600 times its size");
     assert_refused(b"PK\x03\x04", "zip archive");
 }
+
+#[test]
+fn well_known_files_are_named_with_what_to_give_instead() {
+    let files: [(&[u8], &str); 8] = [
+        (b"{\n  \"schemaVersion\": 1,\n  \"traceEvents\": [", "a profiler trace is not a trace: give a snapshot"),
+        (b"[{\"ph\": \"X\", \"name\": \"aten::mm\"}]", "a profiler trace"),
+        (b"{\"segments\": []}", "a JSON file"),
+        (b"SQLite format 3\0", "an SQLite database"),
+        (b"\x40\0\0\0\0\0\0\0{\"w\":{\"data_offsets\":[0,4]}}", "a model's weights"),
+        (b"Mon Jan 1\n| NVIDIA-SMI 580.1 |\n", "nvidia-smi"),
+        (b"ebbflow-notes\t1\n", "the log beside it"),
+        (b"<!doctype html><p>base64</p>", "no snapshot in it"),
+    ];
+    for (bytes, name) in files {
+        assert_refused(bytes, name);
+        assert_refused(gzip(bytes), name);
+    }
+    assert_refused(b"<html>\"base64\": \"gAJ9!!!!\"", "Invalid symbol");
+}

@@ -16,7 +16,8 @@ pub(super) struct Span {
     pub start: u64,
     pub end: u64,
     pub stream: u64,
-    pub private: bool,
+    /// The number of its private pool, or 0.
+    pub pool: u32,
     /// Part of an expandable segment, and so one with its neighbours.
     pub expandable: bool,
 }
@@ -26,6 +27,9 @@ pub(super) struct Books {
     /// By start. They never overlap.
     spans: BTreeMap<u64, Span>,
     pub held: u64,
+    pub private_held: u64,
+    /// How many spans each pool has.
+    pools: HashMap<u32, u64>,
     /// The size of each block, by address.
     pub blocks: BTreeMap<u64, u64>,
     /// Blocks that the program has dropped while another stream still uses them.
@@ -41,6 +45,8 @@ impl Books {
     fn put(&mut self, span: Span) {
         if span.start < span.end {
             self.held += span.end - span.start;
+            self.private_held += if span.pool > 0 { span.end - span.start } else { 0 };
+            *self.pools.entry(span.pool).or_default() += 1;
             self.spans.insert(span.start, span);
         }
     }
@@ -49,9 +55,27 @@ impl Books {
         while let Some((_, &span)) = self.spans.range(..cut.end).next_back().filter(|(_, span)| span.end > cut.start) {
             self.spans.remove(&span.start);
             self.held -= span.end - span.start;
+            self.private_held -= if span.pool > 0 { span.end - span.start } else { 0 };
+            self.pools.entry(span.pool).and_modify(|spans| *spans -= 1);
             self.put(Span { end: cut.start, ..span });
             self.put(Span { start: cut.end, ..span });
         }
+    }
+
+    pub fn span_at(&self, address: u64) -> Option<Span> {
+        self.spans.range(..=address).next_back().map(|(_, &span)| span).filter(|span| address < span.end)
+    }
+
+    pub fn pool_at(&self, address: u64) -> u32 {
+        self.span_at(address).map_or(0, |span| span.pool)
+    }
+
+    pub fn has_pool(&self, pool: u32) -> bool {
+        self.pools.get(&pool).is_some_and(|&spans| spans > 0)
+    }
+
+    pub fn starts(&self) -> impl Iterator<Item = u64> {
+        self.spans.keys().copied()
     }
 
     pub fn segments(&self) -> Vec<Segment> {
@@ -73,7 +97,7 @@ impl Books {
                 address: span.start,
                 len: span.end - span.start,
                 stream: span.stream,
-                private: span.private,
+                private: span.pool > 0,
                 holes,
             }
         };

@@ -2,10 +2,12 @@
 
 use super::books::Span;
 use super::pickle::Value;
+use crate::trace::foreign::ADVICE;
 use crate::trace::origins::Origins;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 const MOST_ENTRIES: usize = 16_000_000;
+const MOST_POOLS: usize = 1 << 16;
 const NOT_A_SNAPSHOT: &str = "the pickle is not a PyTorch memory snapshot: it has no \"segments\" or \"device_traces\"";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,6 +27,8 @@ pub(super) struct Entry {
     pub bytes: u64,
     pub stream: u64,
     pub origin: u32,
+    /// The number of a segment's private pool, or 0.
+    pub pool: u32,
     pub time: Option<u64>,
 }
 
@@ -45,6 +49,8 @@ pub(super) struct Gpu {
     frames: HashMap<u32, (u32, bool)>,
     /// The origin of each list that has been read as a stack.
     stacks: HashMap<u32, u32>,
+    /// The number for each private pool's id.
+    pools: HashMap<[u64; 2], u32>,
 }
 
 fn number(value: Option<Value<'_>>, key: &str) -> Result<u64, String> {
@@ -74,7 +80,7 @@ impl Gpu {
         let [segments, traces] = match root.fields(["segments", "device_traces"])? {
             // `torch.cuda.memory_snapshot()` gives the segments alone.
             None if root.list()?.is_some() => [Some(root), None],
-            None | Some([None, None]) => return Err(NOT_A_SNAPSHOT.into()),
+            None | Some([None, None]) => return Err(format!("{NOT_A_SNAPSHOT}; {ADVICE}")),
             Some(found) => found,
         };
         let (segments, traces) = (list(segments, "segments")?, list(traces, "device_traces")?);
@@ -149,25 +155,37 @@ impl Gpu {
         Ok(origin)
     }
 
+    fn pool(&mut self, id: Option<Value<'_>>) -> Result<u32, String> {
+        let Some(mut parts) = id.map(Value::list).transpose()?.flatten() else { return Ok(0) };
+        let (id, next) = ([or_zero(parts.next()), or_zero(parts.next())], self.pools.len() as u32 + 1);
+        if self.pools.len() > MOST_POOLS {
+            return Err(format!("more than the limit of {MOST_POOLS} private pools"));
+        }
+        Ok(if id == [0, 0] { 0 } else { *self.pools.entry(id).or_insert(next) })
+    }
+
     fn add_segment(&mut self, segment: Value<'_>) -> Result<(), String> {
         let [address, size, stream, pool, expandable, blocks] =
             fields(segment, ["address", "total_size", "stream", "segment_pool_id", "is_expandable", "blocks"])?;
         let (start, stream) = (number(address, "address")?, or_zero(stream));
         let end = start.saturating_add(number(size, "total_size")?);
-        let private =
-            pool.map(Value::list).transpose()?.flatten().is_some_and(|mut id| id.any(|part| or_zero(Some(part)) != 0));
-        self.spans.push(Span { start, end, stream, private, expandable: or_zero(expandable) != 0 });
+        let pool = self.pool(pool)?;
+        self.spans.push(Span { start, end, stream, pool, expandable: or_zero(expandable) != 0 });
         // Before PyTorch 2.1, blocks have no address.
         let mut next = start;
         for block in list(blocks, "blocks")? {
-            let [address, size, requested, state, frames] =
-                fields(block, ["address", "size", "requested_size", "state", "frames"])?;
+            let [address, size, requested, state, frames, history] =
+                fields(block, ["address", "size", "requested_size", "state", "frames", "history"])?;
             let (address, size) = (address.and_then(Value::number).unwrap_or(next), number(size, "size")?);
             next = address.saturating_add(size);
             if state.and_then(Value::bytes).is_some_and(|state| state.starts_with(b"active")) {
-                let bytes = Some(or_zero(requested)).filter(|&bytes| bytes > 0).unwrap_or(size);
-                let origin = self.origin(frames)?;
-                self.blocks.push(Entry { action: Action::Alloc, address, bytes, stream, origin, time: None });
+                // Before PyTorch 2.1, these are in a list of the block's uses, the latest first.
+                let latest = history.map(Value::list).transpose()?.flatten().and_then(|mut uses| uses.next());
+                let old = latest.map(|latest| latest.fields(["real_size", "frames"])).transpose()?.flatten();
+                let [old_requested, old_frames] = old.unwrap_or_default();
+                let bytes = Some(or_zero(requested.or(old_requested))).filter(|&bytes| bytes > 0).unwrap_or(size);
+                let origin = self.origin(frames.or(old_frames))?;
+                self.blocks.push(Entry { action: Action::Alloc, address, bytes, stream, origin, pool, time: None });
             }
         }
         if self.blocks.len() > MOST_ENTRIES {
@@ -178,8 +196,10 @@ impl Gpu {
     }
 
     fn add_entry(&mut self, entry: Value<'_>) -> Result<(), String> {
-        let [action, address, size, stream, time, frames, device_free, metadata] =
-            fields(entry, ["action", "addr", "size", "stream", "time_us", "frames", "device_free", "user_metadata"])?;
+        let [action, address, size, stream, time, frames, device_free, metadata, pool] = fields(
+            entry,
+            ["action", "addr", "size", "stream", "time_us", "frames", "device_free", "user_metadata", "pool_id"],
+        )?;
         let action = match action.and_then(Value::bytes).ok_or("it has no \"action\"")? {
             b"alloc" => Action::Alloc,
             b"free_requested" => Action::FreeRequested,
@@ -199,12 +219,8 @@ impl Gpu {
             origin = self.origins.tagged(origin, &String::from_utf8_lossy(&tag[..tag.len().min(1024)]))?;
         }
         let (bytes, time) = (number(size, "size")?, time.and_then(Value::number));
-        self.history.push(Entry { action, address, bytes, stream: or_zero(stream), origin, time });
+        let pool = self.pool(pool)?;
+        self.history.push(Entry { action, address, bytes, stream: or_zero(stream), origin, pool, time });
         Ok(())
-    }
-
-    /// Where the segments of graphs' and users' own pools start.
-    pub fn private_starts(&self) -> HashSet<u64> {
-        self.spans.iter().filter(|span| span.private).map(|span| span.start).collect()
     }
 }

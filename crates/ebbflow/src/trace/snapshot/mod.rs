@@ -2,30 +2,39 @@
 
 mod books;
 mod entries;
+mod page;
 mod pickle;
+mod stuck;
 
 use super::builder::{Builder, MOST_REFUSALS};
-use super::{Source, Trace};
+use super::{PoolChange, Source, Trace};
 use crate::Bytes;
 use books::{Books, Span};
 use entries::{Action, Entry, Gpu};
 use pickle::Pickle;
 use std::collections::{HashMap, HashSet};
 use std::io::BufRead;
+use stuck::Stuck;
 
-fn span_of(entry: &Entry, expandable: bool, private: &HashSet<u64>) -> Span {
+pub(super) use page::{is_page, pickle_in};
+
+fn span_of(entry: &Entry, expandable: bool) -> Span {
     let (start, end) = (entry.address, entry.address.saturating_add(entry.bytes));
-    Span { start, end, stream: entry.stream, private: private.contains(&start), expandable }
+    Span { start, end, stream: entry.stream, pool: entry.pool, expandable }
 }
 
-/// The segments before the history: those at the end, with the history undone.
-fn first_books(gpu: &Gpu, private: &HashSet<u64>) -> Books {
+/// The segments before the history: those at the end, with the history undone. Most versions of PyTorch name a
+/// segment's pool only at the end, so this passes it on to the entry that made the segment.
+fn first_books(gpu: &mut Gpu) -> Books {
     let mut books = Books::default();
     gpu.spans.iter().for_each(|&span| books.add(span));
-    for entry in gpu.history.iter().rev() {
+    for entry in gpu.history.iter_mut().rev() {
         match entry.action {
-            Action::Grow { expandable } => books.remove(span_of(entry, expandable, private)),
-            Action::Shrink { expandable } => books.add(span_of(entry, expandable, private)),
+            Action::Grow { expandable } => {
+                entry.pool = entry.pool.max(books.pool_at(entry.address));
+                books.remove(span_of(entry, expandable));
+            }
+            Action::Shrink { expandable } => books.add(span_of(entry, expandable)),
             _ => {}
         }
     }
@@ -44,10 +53,12 @@ fn inherited(gpu: &Gpu) -> Vec<Entry> {
     blocks.into_iter().map(|block| Entry { action: Action::Alloc, time: None, ..block }).collect()
 }
 
-struct Walk<'a> {
+struct Walk {
     books: Books,
     builder: Builder,
-    private: &'a HashSet<u64>,
+    stuck: Stuck,
+    /// The private pool of the last block, or 0.
+    pool: u32,
     /// Without them, a block is free as soon as the program drops it.
     has_completions: bool,
     /// For each pending block, the moment when it was dropped.
@@ -58,9 +69,10 @@ struct Walk<'a> {
     lost_frees: u64,
 }
 
-impl<'a> Walk<'a> {
-    fn new(gpu: &Gpu, private: &'a HashSet<u64>) -> Self {
-        let (books, mut builder) = (first_books(gpu, private), Builder::default());
+impl Walk {
+    fn new(gpu: &Gpu, books: Books) -> Self {
+        let mut builder = Builder::default();
+        (builder.trace.context.first_held, builder.trace.context.peak_private) = (books.held, books.private_held);
         builder.hold(books.held);
         let has_completions = gpu.history.iter().any(|entry| entry.action == Action::FreeCompleted);
         let refusals_left =
@@ -69,7 +81,8 @@ impl<'a> Walk<'a> {
         Self {
             books,
             builder,
-            private,
+            stuck: Stuck::default(),
+            pool: 0,
             has_completions,
             dropped_at,
             most_held,
@@ -82,9 +95,15 @@ impl<'a> Walk<'a> {
     fn free(&mut self, entry: &Entry) -> Result<(), String> {
         self.books.blocks.remove(&entry.address);
         self.books.pending.remove(&entry.address);
+        self.stuck.free(entry.address);
         let dropped_at = self.dropped_at.remove(&entry.address);
         self.late_frees += u64::from(dropped_at.is_some_and(|moment| moment < self.builder.moment()));
         self.builder.free(entry.address, self.builder.size_at(entry.address).unwrap_or(entry.bytes), entry.stream)
+    }
+
+    fn change_pools(&mut self, change: PoolChange) {
+        let moment = self.builder.moment();
+        self.builder.trace.pool_changes.push((moment, change));
     }
 
     fn take(&mut self, entry: &Entry) -> Result<(), String> {
@@ -98,6 +117,11 @@ impl<'a> Walk<'a> {
                     self.free(entry)?;
                 }
                 self.books.blocks.insert(entry.address, entry.bytes);
+                self.stuck.alloc(&self.books, entry.address, entry.bytes);
+                let pool = self.books.pool_at(entry.address);
+                if std::mem::replace(&mut self.pool, pool) != pool {
+                    self.change_pools(PoolChange::Use(pool));
+                }
                 return self.builder.alloc(entry.address, entry.bytes, entry.stream, entry.origin);
             }
             Action::FreeRequested if self.has_completions => {
@@ -115,9 +139,20 @@ impl<'a> Walk<'a> {
                     .map(|free| self.books.account(entry.bytes, entry.stream, free, self.most_held));
                 return self.builder.refuse(entry.bytes, entry.stream, entry.origin, account);
             }
-            Action::Grow { expandable } => self.books.add(span_of(entry, expandable, self.private)),
-            Action::Shrink { expandable } => self.books.remove(span_of(entry, expandable, self.private)),
+            Action::Grow { expandable } => self.books.add(span_of(entry, expandable)),
+            Action::Shrink { expandable } => {
+                let pool = self.books.pool_at(entry.address);
+                self.books.remove(span_of(entry, expandable));
+                self.stuck.forget_segment(entry.address);
+                if pool > 0 && !self.books.has_pool(pool) {
+                    self.change_pools(PoolChange::Drop(pool));
+                    self.change_pools(PoolChange::Use(0));
+                    self.pool = 0;
+                }
+            }
         }
+        let peak_private = &mut self.builder.trace.context.peak_private;
+        *peak_private = self.books.private_held.max(*peak_private);
         self.most_held = self.most_held.max(self.books.held);
         self.builder.hold(self.books.held);
         Ok(())
@@ -166,17 +201,20 @@ impl<'a> Walk<'a> {
 }
 
 pub(super) fn read(input: impl BufRead, wanted: Option<u32>) -> Result<Trace, String> {
-    let gpu = Gpu::read(Pickle::read(input)?.root(), wanted)?;
-    let (private, inherited) = (gpu.private_starts(), inherited(&gpu));
+    let mut gpu = Gpu::read(Pickle::read(input)?.root(), wanted)?;
+    let (books, inherited) = (first_books(&mut gpu), inherited(&gpu));
     let entries = || inherited.iter().chain(&gpu.history);
-    let mut walk = Walk::new(&gpu, &private);
-    entries().try_for_each(|entry| walk.take(entry))?;
+    let mut walk = Walk::new(&gpu, books.clone());
+    inherited.iter().try_for_each(|entry| walk.take(entry))?;
+    walk.stuck.begin_history(&walk.books);
+    gpu.history.iter().try_for_each(|entry| walk.take(entry))?;
+    walk.builder.trace.context.peak_stuck = walk.stuck.most;
     let assumptions = walk.assumptions(&gpu, &inherited);
     walk.builder.trace.notes.extend(assumptions);
     let mut trace = walk.builder.finish();
 
     // Only now is it known when the peak was.
-    let (mut again, context) = (Walk::new(&gpu, &private), &mut trace.context);
+    let (mut again, context) = (Walk::new(&gpu, books), &mut trace.context);
     for entry in entries().filter(|entry| !matches!(entry.action, Action::OutOfMemory { .. })) {
         if again.builder.moment() == context.peak_moment {
             break;
@@ -191,7 +229,7 @@ pub(super) fn read(input: impl BufRead, wanted: Option<u32>) -> Result<Trace, St
         .iter_mut()
         .for_each(|refusal| refusal.account = refusal.account.filter(|it| it.held >= refusal.live));
     if context.held.iter().all(|&(_, held)| held < context.peak_live) {
-        (context.held, context.segments) = (Vec::new(), Vec::new());
+        (context.held, context.segments, context.peak_stuck) = (Vec::new(), Vec::new(), 0);
         trace.notes.push("the segments do not cover the blocks, so what PyTorch held is unknown".into());
     }
     trace.origins = gpu.origins;
