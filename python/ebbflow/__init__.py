@@ -9,6 +9,7 @@ from ._device_view import DeviceView
 from ._files import get_include, get_library_dir
 from ._fill import fill_many
 from ._native import Error, OutOfMemoryError, __version__
+from ._parameters import tag_parameters
 from ._pinned import PinnedStats, pinned_empty, pinned_stats
 from ._sleep import UNTAGGED, TagStats, sleep, tag, tags, wake
 from ._stats import LibraryStats, Stats, stats
@@ -48,6 +49,7 @@ __all__ = [
     "sleep",
     "stats",
     "tag",
+    "tag_parameters",
     "tags",
     "trim",
     "wake",

@@ -30,6 +30,23 @@ def the_first_products_leave_no_workspace_in_a_tag():
     ebbflow.wake()
 
 
+def a_module_loses_its_parameters_and_keeps_the_rest():
+    model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048, device="cuda") for _ in range(4)))
+    model.register_buffer("scale", torch.rand(2048, device="cuda"), persistent=False)
+    model.shift = torch.rand(2048, device="cuda")
+    weights = {name: value.cpu() for name, value in model.state_dict().items()}
+    with torch.no_grad():
+        expected = model(model.scale) + model.shift
+        ebbflow.tag_parameters(model, "parameters")
+        at_most(64 * MIB, ebbflow.tags()["parameters"].held_bytes)
+        ebbflow.sleep()
+        equal(ebbflow.tags()["parameters"].saved_bytes, 0)
+        ebbflow.wake()
+        holds(model[0].weight, 0)
+        model.load_state_dict(weights)
+        assert expected.equal(model(model.scale) + model.shift)
+
+
 def a_model_and_its_graph_come_back():
     with ebbflow.tag("weights"):
         model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048, device="cuda") for _ in range(8)))
@@ -159,6 +176,7 @@ def cupy_and_numba_arrays_sleep_too():
 if __name__ == "__main__":
     run_on_ebbflow(
         the_first_products_leave_no_workspace_in_a_tag,
+        a_module_loses_its_parameters_and_keeps_the_rest,
         a_model_and_its_graph_come_back,
         a_graph_and_a_private_pool_join_the_tag_that_they_are_made_in,
         gradients_are_in_the_tag_of_their_backward_pass,
