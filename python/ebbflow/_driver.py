@@ -54,3 +54,12 @@ def device_of_stream(stream: int) -> int | None:
         return device.value if driver.cuCtxGetDevice(ctypes.byref(device)) == 0 else None
     finally:
         driver.cuCtxPopCurrent_v2(ctypes.byref(context))
+
+
+def uuid_of(device: int) -> str | None:
+    """The name that nvidia-smi has for a device's card, if CUDA has started. Does not block."""
+    ask, raw = getattr(_loaded(), "cuDeviceGetUuid", None), ctypes.create_string_buffer(16)
+    if ask is None or ask(raw, device) != 0:
+        return None
+    digits = raw.raw.hex()
+    return "-".join(["GPU", digits[:8], digits[8:12], digits[12:16], digits[16:20], digits[20:]])

@@ -43,6 +43,9 @@ def open_devices() -> list[int]:
 def stats(device: int) -> _Stats | None:
     """None if the device's pool is not open. Peaks cover the life of the process. Does not start CUDA."""
 
+def last_failure(device: int) -> tuple[str, str, dict[str, int]] | None:
+    """The device's name, the message and the figures of the last request that ran out of memory."""
+
 def trim(device: int | None = None) -> int:
     """Gives the free memory of open pools back, and returns how many bytes. Does not start CUDA."""
 

@@ -1,8 +1,9 @@
-"""The two lines that a process under `ebbflow run` prints at exit."""
+"""What a process under `ebbflow run` prints at exit: its peaks, and why it ran out of memory if it did."""
 
 import atexit
 import contextlib
 import os
+import shlex
 import sys
 
 from . import _native
@@ -10,12 +11,18 @@ from . import _native
 _QUIET = "_EBBFLOW_RUN_QUIET"
 # The id of the first Python process under the command.
 _TOP = "_EBBFLOW_RUN_TOP"
+# The parts of the command line, quoted for a shell.
+_COMMAND = {"options": "_EBBFLOW_RUN_OPTIONS", "program": "_EBBFLOW_RUN_PROGRAM"}
+_LONGEST_COMMAND = 2000
 
 _reported_by: int | None = None
 
 
-def request(*, quiet: bool) -> None:
-    """Tells the processes that this one starts, or becomes, whether to report."""
+def request(options: list[str], program: list[str], *, quiet: bool) -> None:
+    """Tells the processes that this one starts, or becomes, what to report."""
+    for part, words in (("options", [word for word in options if word != "--"]), ("program", program)):
+        quoted = shlex.join(words).encode(errors="replace").decode()
+        os.environ[_COMMAND[part]] = quoted if len(quoted) <= _LONGEST_COMMAND else part.upper()
     os.environ.pop(_TOP, None)
     os.environ.pop(_QUIET, None)
     if quiet:
@@ -23,9 +30,7 @@ def request(*, quiet: bool) -> None:
 
 
 def arrange() -> None:
-    """Makes this process and its forks report at exit, if that was requested."""
-    if _QUIET in os.environ:
-        return
+    """Makes this process and its forks report at exit."""
     os.environ.setdefault(_TOP, str(os.getpid()))
     atexit.register(_report)
     os.register_at_fork(after_in_child=_after_fork)
@@ -43,6 +48,22 @@ def _report() -> None:
     if _reported_by == process:
         return
     _reported_by = process
+    # The program is dying with an error of its own already.
+    with contextlib.suppress(Exception):
+        _explain_failure()
+    if _QUIET not in os.environ:
+        _print_peaks(process)
+
+
+def _explain_failure() -> None:
+    if any(_native.last_failure(device) for device in _native.open_devices()):
+        from . import _failure
+
+        if error := _failure.fatal_error():
+            _failure.explain(error, {part: os.environ.get(name, "") for part, name in _COMMAND.items()})
+
+
+def _print_peaks(process: int) -> None:
     pools = {device: stats for device in _native.open_devices() if (stats := _native.stats(device))}
     if pools:
         live = ", ".join(f"{_size(stats['peak_live_bytes'])} on cuda:{device}" for device, stats in pools.items())

@@ -43,7 +43,7 @@ def main(arguments: list[str]) -> int:
 
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_SITE, os.environ.get("PYTHONPATH")]))
     _nccl.keep_from_registering()
-    _report.request(quiet=options.quiet)
+    _report.request(arguments[: -len(command)], command, quiet=options.quiet)
     # Python ignores these, and the command would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)

@@ -44,6 +44,8 @@ calls! {
     /// Does not block.
     fn open_devices() -> List<u32>;
     fn stats(device: u32) -> Maybe<Stats>;
+    /// Does not block.
+    fn last_failure(device: u32) -> Maybe<Refusal>;
     fn trim(device: Maybe<u32>) -> u64;
     /// The blocks and bytes moved, and the bytes freed.
     fn compact(device: u32, budget: Maybe<u64>) -> [u64; 3];
@@ -131,6 +133,13 @@ pub struct Stats {
     pub limit: Maybe<u64>,
     pub figures: List<Figure>,
     pub libraries: List<Share>,
+}
+
+#[repr(C)]
+pub struct Refusal {
+    pub device: Text,
+    pub message: Text,
+    pub figures: List<Figure>,
 }
 
 #[repr(C)]

@@ -33,6 +33,9 @@ enum Command {
     Replay(replay::Options),
     /// Say what holds the memory in a trace, whether ebbflow would have helped, and what to change
     Report(report::Options),
+    /// For the Python package, which sends the facts to standard input
+    #[command(hide = true)]
+    ExplainFailure,
     /// Run a Python program on the pool (comes with the Python package)
     #[command(disable_help_flag = true)]
     Run {
@@ -115,6 +118,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Ok(Command::Devices) => devices::list(&mut io::stdout()),
         Ok(Command::Replay(options)) => replay::run(&options, &mut io::stdout()),
         Ok(Command::Report(options)) => report::run(&options, &mut io::stdout()),
+        Ok(Command::ExplainFailure) => report::first_failure::run(io::stdin(), &mut io::stderr()),
         Ok(Command::Run { .. }) => {
             Err(Failure(BAD_INPUT, "run needs the Python package: python -m ebbflow run".into()))
         }

@@ -17,18 +17,27 @@ pub fn open_devices() -> PyResult<Vec<u32>> {
     Ok(library().open_devices().map_err(to_python)?.to_vec())
 }
 
+fn by_name<'py>(py: Python<'py>, figures: &[Figure]) -> PyResult<Bound<'py, PyDict>> {
+    figures.iter().map(|figure| (figure.name.get(), figure.value)).into_py_dict(py)
+}
+
 #[pyfunction]
 pub fn stats(py: Python<'_>, device: u32) -> PyResult<Option<Bound<'_, PyDict>>> {
     let Some(stats) = without_gil(py, |library| library.stats(device))?.get() else { return Ok(None) };
-    let by_name = |figures: &[Figure]| figures.iter().map(|figure| (figure.name.get(), figure.value)).into_py_dict(py);
-    let (all, libraries) = (by_name(&stats.figures)?, PyDict::new(py));
+    let (all, libraries) = (by_name(py, &stats.figures)?, PyDict::new(py));
     for share in stats.libraries.iter() {
-        libraries.set_item(share.library.get(), by_name(&share.figures)?)?;
+        libraries.set_item(share.library.get(), by_name(py, &share.figures)?)?;
     }
     all.set_item("mode", stats.mode.get())?;
     all.set_item("limit", stats.limit.get())?;
     all.set_item("libraries", libraries)?;
     Ok(Some(all))
+}
+
+#[pyfunction]
+pub fn last_failure(py: Python<'_>, device: u32) -> PyResult<Option<(String, String, Bound<'_, PyDict>)>> {
+    let Some(it) = library().last_failure(device).map_err(to_python)?.get() else { return Ok(None) };
+    Ok(Some((it.device.get(), it.message.get(), by_name(py, &it.figures)?)))
 }
 
 #[pyfunction]

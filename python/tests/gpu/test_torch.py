@@ -68,6 +68,21 @@ def test_overflow(run):
     assert output.count("overflows to host memory") == 1 and output.count("peak overflow") == 1
 
 
+def test_a_death_for_lack_of_memory_is_explained(launch):
+    program = """
+import torch
+model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048, bias=False) for _ in range(8))).cuda()
+optimizer = torch.optim.Adam(model.parameters())
+for rows in (8, 1 << 15):
+    model(torch.ones(rows, 2048, device="cuda")).sum().backward()
+    optimizer.step()
+"""
+    text = launch("-m", "ebbflow", "run", "--limit", "2GiB", "--", sys.executable, "-c", program, status=1).stderr
+    kinds = {words[-1]: words[0] for words in map(str.split, text.split("By kind")[1].splitlines()[1:5])}
+    assert (kinds["weights"], kinds["gradients"], kinds["state"]) == ("128.00", "128.00", "256.00"), text
+    assert "activations" in kinds and "of the batch would fit" in text
+
+
 def test_compile(run):
     run(CASES / "compiled.py", TORCHINDUCTOR_COMPILE_THREADS="1")
 

@@ -7,8 +7,8 @@ use crate::lock;
 use crate::status::invalid;
 use ebbflow::runtime::{self, Gpu, Library, RawPool, TagScope, UntrackedBlock};
 use ebbflow::trace::Recording;
-use ebbflow::{Contents, Device, Error, Misuse, Result};
-use ebbflow_bridge::{CallSite, Figure, Finding, Lent, Service, Share, Stats, Tag};
+use ebbflow::{Cause, Contents, Device, Error, Misuse, Result};
+use ebbflow_bridge::{CallSite, Figure, Finding, Lent, Refusal, Service, Share, Stats, Tag};
 use ebbflow_bridge::{Failure, Kind, List, Maybe, Object, Slice, Str, Text};
 use std::any::Any;
 use std::ffi::OsStr;
@@ -97,6 +97,23 @@ impl Service for Runtime {
             ("overflow_held_bytes", stats.overflow_held_bytes),
         ]);
         Ok(Maybe::Some(Stats { mode: (&gpu.pool.mode()).into(), limit: stats.limit.into(), figures, libraries }))
+    }
+
+    fn last_failure(device: u32) -> Result<Maybe<Refusal>> {
+        let Some((it, ceiling)) = Gpu::if_open(device).and_then(Gpu::last_failure) else { return Ok(Maybe::None) };
+        let named = [
+            ("requested", Some(it.requested)),
+            ("live", Some(it.live + it.overflow_live)),
+            ("held", Some(it.held)),
+            ("needed", Some(it.held.saturating_sub(it.cached).saturating_add(it.requested))),
+            ("ceiling", Some(ceiling)),
+            ("is_limit", Some((it.cause == Cause::Limit).into())),
+            ("device_free", it.device_free),
+            ("device_total", Some(it.device_total)),
+            ("overflow_limit", it.overflow_limit),
+        ];
+        let known: Vec<_> = named.into_iter().filter_map(|(name, value)| Some((name, value?))).collect();
+        Ok(Maybe::Some(Refusal { device: (&it.device).into(), message: (&*it).into(), figures: figures(&known) }))
     }
 
     fn trim(device: Maybe<u32>) -> Result<u64> {

@@ -29,7 +29,7 @@ struct Block {
     bytes: u64,
 }
 
-fn first_guess(role: Role) -> Kind {
+pub fn first_guess(role: Role) -> Kind {
     match role {
         Role::Loading => Kind::Weights,
         Role::Forward | Role::Backward => Kind::Activations,

@@ -4,6 +4,7 @@
 mod census;
 mod chart;
 mod failures;
+pub mod first_failure;
 mod gains;
 mod html;
 mod infer;

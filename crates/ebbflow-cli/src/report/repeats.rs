@@ -14,7 +14,7 @@ pub struct Repeats {
 /// The calls that led to the model.
 fn callers(trace: &Trace, origin: u32) -> Vec<&Frame> {
     let mut stack = trace.origin(origin).stack;
-    stack.split_off(stack.iter().rposition(|frame| roles::is_forward(frame)).map_or(0, |at| at + 1))
+    stack.split_off(stack.iter().rposition(|frame| roles::is_forward(&frame.function)).map_or(0, |at| at + 1))
 }
 
 /// A repeat starts where the program calls a model from the same place again, having allocated outside it between.

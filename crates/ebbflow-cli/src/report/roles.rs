@@ -1,7 +1,7 @@
 //! What a program was doing when it allocated, as its stack shows.
 
 use super::sites::{self, Site};
-use ebbflow::trace::{Event, Frame, Trace};
+use ebbflow::trace::{Event, Trace};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
@@ -32,23 +32,17 @@ const LOADING_FUNCTIONS: [&str; 5] =
 const LOSS_FILES: [&str; 3] = ["nn/modules/loss.py", "loss_utils.py", "logits_process.py"];
 const LOSS_FUNCTIONS: [&str; 3] = ["cross_entropy", "nll_loss", "compute_logits"];
 
-fn file_of(frame: &Frame) -> String {
-    frame.file.replace('\\', "/")
-}
-
-fn is_backward(frame: &Frame) -> bool {
-    let (file, function) = (file_of(frame), &*frame.function);
+fn is_backward(file: &str, function: &str) -> bool {
     function == "backward"
         || file.contains("torch/") && function.contains("backward")
         || file.ends_with("utils/checkpoint.py") && ["recompute_fn", "unpack_hook"].contains(&function)
 }
 
-pub fn is_forward(frame: &Frame) -> bool {
-    ["forward", "_call_impl", "_wrapped_call_impl"].contains(&&*frame.function)
+pub fn is_forward(function: &str) -> bool {
+    ["forward", "_call_impl", "_wrapped_call_impl"].contains(&function)
 }
 
-fn role_of_frame(frame: &Frame) -> Option<Role> {
-    let (file, function) = (file_of(frame), &*frame.function);
+fn role_of_call(file: &str, function: &str) -> Option<Role> {
     let in_any = |parts: &[&str]| parts.iter().any(|part| file.contains(part));
     let is_optimizer = file.contains("optim/") || file.contains("/optimizers/") || file.ends_with("/optimization.py");
     Some(match function {
@@ -59,9 +53,23 @@ fn role_of_frame(frame: &Frame) -> Option<Role> {
         "__init__" if in_any(&["nn/modules/", "model"]) => Role::Loading,
         _ if in_any(&LOADING_FILES) || LOADING_FUNCTIONS.contains(&function) => Role::Loading,
         _ if in_any(&LOSS_FILES) || LOSS_FUNCTIONS.contains(&function) => Role::Loss,
-        _ if is_forward(frame) => Role::Forward,
+        _ if is_forward(function) => Role::Forward,
         _ => return None,
     })
+}
+
+impl Role {
+    /// From the file and function of each call, innermost first.
+    pub fn of_calls(calls: &[(&str, &str)]) -> Self {
+        let calls = || calls.iter().map(|&(file, function)| (file.replace('\\', "/"), function));
+        // A recomputed forward pass is inside the backward one. Otherwise the innermost call knows best.
+        if calls().any(|(file, function)| is_backward(&file, function)) {
+            return Self::Backward;
+        }
+        let is_compiled = || calls().any(|(file, _)| sites::is_generated(&file));
+        let known = calls().find_map(|(file, function)| role_of_call(&file, function));
+        known.unwrap_or_else(|| if is_compiled() { Self::Forward } else { Self::Other })
+    }
 }
 
 fn role_of(trace: &Trace, origin: u32) -> Role {
@@ -69,13 +77,7 @@ fn role_of(trace: &Trace, origin: u32) -> Role {
     match Site::of(trace, origin) {
         None => Role::Unknown,
         Some(Site::Backward(_)) => Role::Backward,
-        // A recomputed forward pass is inside the backward one. Otherwise the innermost call knows best.
-        _ if stack.iter().any(|frame| is_backward(frame)) => Role::Backward,
-        _ => match stack.iter().find_map(|frame| role_of_frame(frame)) {
-            Some(role) => role,
-            None if stack.iter().any(|frame| sites::is_generated(frame)) => Role::Forward,
-            None => Role::Other,
-        },
+        Some(_) => Role::of_calls(&Vec::from_iter(stack.iter().map(|frame| (&*frame.file, &*frame.function)))),
     }
 }
 

@@ -28,14 +28,14 @@ fn is_library(frame: &Frame) -> bool {
 }
 
 /// Inductor's cache can be anywhere, but files its code as `xy/cxy….py`.
-pub fn is_generated(frame: &Frame) -> bool {
-    let mut parts = frame.file.rsplit(['/', '\\']);
+pub fn is_generated(path: &str) -> bool {
+    let mut parts = path.rsplit(['/', '\\']);
     let (file, folder) = (parts.next().unwrap_or(""), parts.next().unwrap_or(""));
     let is_hash = |stem: &str| stem.len() >= 32 && stem.bytes().all(|byte| byte.is_ascii_alphanumeric());
     let is_filed = folder.len() == 2 && file.strip_prefix('c').is_some_and(|rest| rest.starts_with(folder));
     is_filed && file.strip_suffix(".py").is_some_and(is_hash)
-        || frame.file.contains("/torchinductor_")
-        || frame.file.starts_with("<eval_with_key>")
+        || path.contains("/torchinductor_")
+        || path.starts_with("<eval_with_key>")
 }
 
 /// A C++ function's name without its result and arguments.
@@ -62,8 +62,8 @@ impl<'a> Site<'a> {
         if stack.iter().any(|frame| frame.function.contains("::")) {
             return Self::of_native(&stack);
         }
-        let own = stack.iter().position(|frame| !is_library(frame) && !is_generated(frame));
-        if stack.iter().take(own.unwrap_or(stack.len())).any(|frame| is_generated(frame)) {
+        let own = stack.iter().position(|frame| !is_library(frame) && !is_generated(&frame.file));
+        if stack.iter().take(own.unwrap_or(stack.len())).any(|frame| is_generated(&frame.file)) {
             return Some(Self::Compiled(own.map(|own| stack[own])));
         }
         let own = own.unwrap_or(0);

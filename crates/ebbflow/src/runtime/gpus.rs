@@ -1,5 +1,6 @@
 //! The default pools, one for each GPU, which all fronts share.
 
+use super::last_failure::LastFailure;
 use super::library::{Counter, Library, Usage};
 use super::raw_pool::RawPool;
 use super::unforked::Unforked;
@@ -21,6 +22,7 @@ pub struct Gpu {
     /// The limit in `EBBFLOW_CONF`.
     pub(super) configured_limit: Option<Amount>,
     pub(super) counters: [Counter; Library::COUNT],
+    pub(super) last_failure: LastFailure,
     /// The live and held peaks from before they were last reset.
     earlier_peaks: [AtomicU64; 3],
 }
@@ -120,7 +122,15 @@ impl Gpu {
         config.limit = caps::pool_limit(ordinal, device.info().total_memory, configured_limit);
         let pool = Pool::with_config(&device, &config)?;
         let (raw, (counters, earlier_peaks)) = (Arc::new(RawPool::with(pool.clone(), true)), Default::default());
-        let gpu = Self { pool, ordinal, raw, configured_limit, counters, earlier_peaks };
+        let gpu = Self {
+            last_failure: LastFailure::of(&pool),
+            pool,
+            ordinal,
+            raw,
+            configured_limit,
+            counters,
+            earlier_peaks,
+        };
         let gpu = *slot.gpu.set(Box::leak(Box::new(gpu)));
         drop(opening);
         // A cap that was set meanwhile found no pool to apply to.

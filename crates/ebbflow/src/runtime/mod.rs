@@ -9,6 +9,7 @@ mod frameworks;
 mod gpus;
 mod graphs;
 mod host_pools;
+mod last_failure;
 mod library;
 mod outside;
 mod pointers;
