@@ -35,7 +35,8 @@ impl World {
             return assert!(report.overflow_held + needed > most, "needless: {report}");
         }
         assert_eq!((report.held, report.live), (pool.stats().held_bytes, blocks.map(|live| live.block.len()).sum()));
-        let room = report.device_free.unwrap() + self.sim.usage().memory;
+        // Debug mode has a little memory outside both pools.
+        let room = report.device_free.unwrap() + self.pool.stats().held_bytes + self.neighbour.stats().held_bytes;
         let is_full = self.kept(true) + self.kept(false) + needed + report.headroom > room;
         assert!(is_full || self.kept(is_neighbours) + needed > report.limit.unwrap_or(u64::MAX), "needless: {report}");
     }

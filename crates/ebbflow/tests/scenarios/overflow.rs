@@ -117,6 +117,18 @@ fn past_the_cap_or_the_hosts_memory_the_error_accounts_for_both_memories() {
 }
 
 #[test]
+fn a_request_with_too_few_addresses_for_both_memories_is_refused_and_does_not_hang() {
+    on_sim_with(
+        |device| device.largest_reservation = 32 * MIB,
+        |sim| {
+            let (pool, [stream]) = (pool(sim.device(), "limit=24MiB,overflow=20MiB"), streams(sim.device()));
+            refused(pool.alloc(40 * MIB, &stream));
+            pool.alloc(30 * MIB, &stream).unwrap();
+        },
+    );
+}
+
+#[test]
 fn an_error_names_the_setting_only_where_it_would_help() {
     on_sim(|sim| {
         let [stream] = streams(sim.device());

@@ -3,7 +3,7 @@
 use super::Engine;
 use crate::Result;
 use crate::backend::device::Tenant;
-use crate::pool::books::{ArenaId, Heaps, Idle, Mode, Scope};
+use crate::pool::books::{ArenaId, HeapId, Heaps, Idle, Mode, Scope};
 use crate::sync::RwLockReadGuard;
 
 /// Proof that the remap gate is held open.
@@ -25,9 +25,10 @@ impl Engine {
         self.release_memory(&self.remapping(), Idle { above, with_chunks: false, ..Idle::new(Heaps::All, spare) })
     }
 
-    /// Like `release`, for host pages.
-    pub(super) fn release_on_host(&self, wanted: u64) -> u64 {
-        self.release_memory(&self.remapping(), Idle { is_on_host: true, ..Idle::new(Heaps::All, wanted) })
+    /// Like `release`, for the host pages of all arenas but one.
+    pub(super) fn release_on_host(&self, except: ArenaId, wanted: u64) -> u64 {
+        let idle = Idle::new(Heaps::Except(HeapId::overflow(except)), wanted);
+        self.release_memory(&self.remapping(), Idle { is_on_host: true, ..idle })
     }
 
     /// Releases all that is idle in `which`, and forgets what is then unused. Returns the bytes released.

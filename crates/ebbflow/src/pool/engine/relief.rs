@@ -190,7 +190,9 @@ impl<'a, N: Need> Relief<'a, N> {
 
     /// Other arenas' host pages count against the same cap.
     fn release_on_host(&mut self, shortage: Shortage) -> Result<Outcome> {
-        Ok(Outcome::eased_if(self.round.overflows && self.engine.release_on_host(shortage.bytes) > 0))
+        Ok(Outcome::eased_if(
+            self.round.overflows && self.engine.release_on_host(shortage.waiter.arena, shortage.bytes) > 0,
+        ))
     }
 
     fn overflow(&mut self, _: Shortage) -> Result<Outcome> {
