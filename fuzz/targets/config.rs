@@ -40,6 +40,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     // The fuzzer never names a file. Each recording also starts a thread, so only some runs have one.
     let number = config.record.take().map(|_| RECORDINGS.fetch_add(1, Relaxed)).filter(|number| number % 64 == 0);
     config.record = number.map(|number| scratch(&format!("{number}.csv")));
+    // Its thread could outlive the run with the pool in hand.
+    config.idle_after = None;
 
     let sim = device(*choice);
     match Pool::with_config(sim.device(), &config) {

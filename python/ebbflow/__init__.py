@@ -14,7 +14,7 @@ from ._pinned import PinnedStats, pinned_empty, pinned_stats
 from ._sleep import UNTAGGED, TagStats, sleep, tag, tags, wake
 from ._stats import LibraryStats, Stats, stats
 from ._synced import Compaction, Synced, compact
-from ._watching import Finding, Recording, check, leaks, record
+from ._watching import Finding, Recording, check, leaks, listen, record
 
 if TYPE_CHECKING:
     from . import cupy as cupy
@@ -42,6 +42,7 @@ __all__ = [
     "get_library_dir",
     "install",
     "leaks",
+    "listen",
     "pinned_empty",
     "pinned_stats",
     "record",

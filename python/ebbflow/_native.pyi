@@ -43,6 +43,7 @@ def open_devices() -> list[int]:
 def stats(device: int) -> _Stats | None:
     """None if the device's pool is not open. Peaks cover the life of the process. Does not start CUDA."""
 
+def listen() -> None: ...
 def last_failure(device: int) -> tuple[str, str, dict[str, int]] | None:
     """The device's name, the message and the figures of the last request that ran out of memory."""
 

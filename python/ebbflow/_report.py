@@ -30,7 +30,9 @@ def request(options: list[str], program: list[str], *, quiet: bool) -> None:
 
 
 def arrange() -> None:
-    """Makes this process and its forks report at exit."""
+    """Makes this process and its forks report at exit, if that was requested."""
+    if _QUIET in os.environ:
+        return
     os.environ.setdefault(_TOP, str(os.getpid()))
     atexit.register(_report)
     os.register_at_fork(after_in_child=_after_fork)
@@ -51,8 +53,7 @@ def _report() -> None:
     # The program is dying with an error of its own already.
     with contextlib.suppress(Exception):
         _explain_failure()
-    if _QUIET not in os.environ:
-        _print_peaks(process)
+    _print_peaks(process)
 
 
 def _explain_failure() -> None:

@@ -24,7 +24,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--overflow", metavar="SIZE|auto", help="the most host memory to use for what does not fit")
     parser.add_argument("--record", metavar="FILE", help="write the requests to this file, for `ebbflow report`")
     parser.add_argument("--sites", action="store_true", help="keep each request's Python stack in the recording")
-    parser.add_argument("--quiet", action="store_true", help="do not print the peaks at exit")
+    parser.add_argument("--quiet", action="store_true", help="print nothing at exit")
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     options = parser.parse_args(arguments)
     command: list[str] = options.command[1:] if options.command[:1] == ["--"] else options.command

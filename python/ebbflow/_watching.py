@@ -1,4 +1,4 @@
-"""Recording requests, and asking debug mode what it has found."""
+"""Watching a pool: through `ebbflow top`, a recording, or debug mode."""
 
 import os
 from dataclasses import dataclass
@@ -6,6 +6,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from . import _native
+
+
+def listen() -> None:
+    """Lets `ebbflow top`, `trim` and `limit` reach this process and its forks, as `ebbflow run` does.
+
+    A thread answers the same user's commands from when a pool opens, unless EBBFLOW_CONF has listen=false.
+    Repeatable. Does not block or start CUDA.
+    """
+    _native.listen()
 
 
 class Recording(_native.Scope):

@@ -69,7 +69,11 @@ def test_it_names_the_holders_the_neighbours_and_a_command_that_works(run, launc
     ],
 )
 def test_it_is_printed_however_the_error_ends_the_program(run, ending):
-    assert run(ending, "--quiet").count("ran out of memory on sim") == 1
+    assert run(ending).count("ran out of memory on sim") == 1
+
+
+def test_quiet_means_quiet(run):
+    assert "ran out of memory" not in run("grow()", "--quiet")
 
 
 def test_a_forked_worker_explains_its_own_death(launch):

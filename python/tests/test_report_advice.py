@@ -3,6 +3,7 @@
 import base64
 import json
 import re
+import sys
 
 import pytest
 from snapshots import MIB, TORCH, Caching
@@ -222,3 +223,24 @@ def test_pytorchs_page_reads_as_its_pickle(report, encoding):
     files = json.dumps([{"name": "snapshot.pickle", "base64": base64.b64encode(run.pickled() + bytes(2)).decode()}])
     page = f'\r\n<!DOCTYPE html>\r\n<script type="module">\r\nconst local_files = {files}\r\n</script>'
     assert report(page.encode(encoding)) == report(run)
+
+
+def test_a_recording_of_a_program_that_dies_shows_its_leak(launch):
+    program = """
+from ebbflow import _native
+_native._simulate(1, 256 << 20)
+def main():
+    results = []
+    try:
+        while True:
+            _native.Block("cupy", 0, 6 << 20)
+            results.append(_native.Block("cupy", 0, 20 << 20))
+    finally:
+        results.clear()
+main()
+"""
+    launch("-m", "ebbflow", "run", "--record", "run.csv", "--sites", sys.executable, "-c", program, status=1)
+    assert (
+        "leak in <string>:9 in main: it grows by 20.00 MiB a repeat"
+        in launch("-m", "ebbflow", "report", "run.csv").stdout
+    )

@@ -40,6 +40,7 @@ macro_rules! calls {
 
 calls! {
     fn configure(mode: Maybe<Str<'_>>) -> ();
+    fn listen() -> ();
     fn simulate(devices: u32, memory: u64) -> ();
     /// Does not block.
     fn open_devices() -> List<u32>;

@@ -3,10 +3,14 @@
 
 mod devices;
 mod kinds;
+#[cfg(target_os = "linux")]
+mod orders;
 mod progress;
 mod remedies;
 mod replay;
 mod report;
+#[cfg(target_os = "linux")]
+mod top;
 
 use clap::{Parser, Subcommand};
 use ebbflow::trace::{ReadOptions, ReplayError, Trace};
@@ -23,7 +27,8 @@ struct Arguments {
     command: Command,
 }
 
-const EXIT_CODES: &str = "Exit status: 0 done, 1 out of memory, 2 bad input, 3 a driver failure or a failed check.";
+const EXIT_CODES: &str =
+    "Exit status: 0 done, 1 out of memory, 2 bad input, 3 a failure of the driver, a check or a process.";
 
 #[derive(Subcommand)]
 enum Command {
@@ -33,6 +38,15 @@ enum Command {
     Replay(replay::Options),
     /// Say what holds the memory in a trace, whether ebbflow would have helped, and what to change
     Report(report::Options),
+    /// List your processes that are on ebbflow, with their memory
+    #[cfg(target_os = "linux")]
+    Top(top::Options),
+    /// Have a running process give its free memory back
+    #[cfg(target_os = "linux")]
+    Trim(orders::Trim),
+    /// Change the limit of a running process
+    #[cfg(target_os = "linux")]
+    Limit(orders::Limit),
     /// For the Python package, which sends the facts to standard input
     #[command(hide = true)]
     ExplainFailure,
@@ -118,6 +132,12 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         Ok(Command::Devices) => devices::list(&mut io::stdout()),
         Ok(Command::Replay(options)) => replay::run(&options, &mut io::stdout()),
         Ok(Command::Report(options)) => report::run(&options, &mut io::stdout()),
+        #[cfg(target_os = "linux")]
+        Ok(Command::Top(options)) => top::run(&options, &mut io::stdout()),
+        #[cfg(target_os = "linux")]
+        Ok(Command::Trim(options)) => orders::trim(&options, &mut io::stdout()),
+        #[cfg(target_os = "linux")]
+        Ok(Command::Limit(options)) => orders::limit(&options, &mut io::stdout()),
         Ok(Command::ExplainFailure) => report::first_failure::run(io::stdin(), &mut io::stderr()),
         Ok(Command::Run { .. }) => {
             Err(Failure(BAD_INPUT, "run needs the Python package: python -m ebbflow run".into()))

@@ -13,6 +13,11 @@ pub fn configure(py: Python<'_>, mode: Option<&str>) -> PyResult<()> {
 }
 
 #[pyfunction]
+pub fn listen(py: Python<'_>) -> PyResult<()> {
+    without_gil(py, |library| library.listen())
+}
+
+#[pyfunction]
 pub fn open_devices() -> PyResult<Vec<u32>> {
     Ok(library().open_devices().map_err(to_python)?.to_vec())
 }

@@ -23,6 +23,7 @@ mod buffer;
 #[cfg(feature = "cudarc")]
 pub mod cudarc;
 mod host;
+mod idle;
 #[cfg(feature = "opencl")]
 pub mod opencl;
 mod pool;

@@ -27,6 +27,7 @@ def _install() -> None:
         from ebbflow import _report
 
         ebbflow.install()
+        ebbflow.listen()
         _report.arrange()
     except Exception as error:
         fix = " Install ebbflow for that interpreter." if isinstance(error, ImportError) else ""

@@ -60,6 +60,10 @@ impl Service for Runtime {
         runtime::configure(mode.get().map(Str::get))
     }
 
+    fn listen() -> Result<()> {
+        runtime::channel::listen()
+    }
+
     fn simulate(devices: u32, memory: u64) -> Result<()> {
         runtime::simulate(devices, memory);
         Ok(())

@@ -1,6 +1,7 @@
 //! What the pool needs from a device, and the devices that provide it. No policy lives here.
 #![allow(unsafe_code)]
 
+pub(crate) mod background;
 #[cfg(test)]
 mod conformance;
 pub(crate) mod cuda;
@@ -13,6 +14,8 @@ pub(crate) mod file_lock;
 mod host;
 mod host_pages;
 mod joining;
+#[cfg(target_os = "linux")]
+pub(crate) mod local_socket;
 pub(crate) mod memory;
 pub(crate) mod notice;
 #[cfg(feature = "opencl")]

@@ -133,6 +133,8 @@ impl Gpu {
         };
         let gpu = *slot.gpu.set(Box::leak(Box::new(gpu)));
         drop(opening);
+        #[cfg(target_os = "linux")]
+        super::channel::start_if_wanted(&config);
         // A cap that was set meanwhile found no pool to apply to.
         gpu.apply_caps().and(host_pools::follow_gpus()).map(|()| gpu)
     }

@@ -5,6 +5,8 @@
 #![allow(unsafe_code, reason = "fronts pass raw handles")]
 
 mod caps;
+#[cfg(target_os = "linux")]
+pub mod channel;
 mod frameworks;
 mod gpus;
 mod graphs;

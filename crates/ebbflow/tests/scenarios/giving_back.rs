@@ -210,3 +210,23 @@ fn what_a_neighbour_releases_by_itself_while_it_is_asked_counts_as_given() {
         },
     );
 }
+
+#[test]
+fn a_quiet_pool_gives_back_all_but_its_reserve_each_time_and_its_thread_keeps_nothing_alive() {
+    without_hanging(|| {
+        let sim = sim_with(|config| config.runs_at_once = true);
+        let until = |is_so: &dyn Fn() -> bool| {
+            while !is_so() {
+                std::thread::sleep(std::time::Duration::from_millis(1));
+            }
+        };
+        let (pool, [stream]) = (pool(sim.device(), "idle_after=5ms,reserve=8MiB"), streams(sim.device()));
+        for _ in 0..2 {
+            drop(pool.alloc(64 * MIB, &stream).unwrap());
+            until(&|| pool.stats().held_bytes == 8 * MIB);
+        }
+        drop((pool, stream));
+        until(&|| sim.usage().memory == 0);
+        assert_eq!(sim.faults(), []);
+    });
+}

@@ -48,11 +48,21 @@ fn every_setting_is_read_and_the_last_mention_counts() {
 }
 
 #[test]
+fn times_are_read_in_their_units() {
+    for (text, millis) in [("500ms", 500), ("30s", 30_000), ("1.5 MIN", 90_000), ("2m", 120_000), ("1h", 3_600_000)] {
+        assert_eq!(format!("idle_after={text}").parse::<Config>().unwrap().idle_after.unwrap().as_millis(), millis);
+    }
+}
+
+#[test]
 fn a_bad_setting_is_named_with_what_would_do() {
     let cases = [
         ("limt=1G", "limt", "limit, headroom"),
         ("limit", "limit", "key=value"),
         ("limit=1G,headroom=lots", "headroom", "512MiB"),
+        ("idle_after=30", "idle_after", "30s"),
+        ("idle_after=0s", "idle_after", "above zero"),
+        ("idle_after=infs", "idle_after", "30s"),
         ("mode=fast", "mode", "chunks"),
         ("limit=1M,reserve=2M", "reserve", "limit"),
         ("mode=off,reserve=2M", "reserve", "off"),

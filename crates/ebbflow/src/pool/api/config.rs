@@ -4,9 +4,11 @@ use super::Overflow;
 use crate::pool::books::{Mode, Policy, Settings};
 use crate::{Amount, Device, Error, Result};
 use std::path::PathBuf;
+use std::time::Duration;
 
 const VARIABLE: &str = "EBBFLOW_CONF";
-const KEYS: &str = "limit, headroom, reserve, max_idle, overflow, mode, spill, record, sites, overwrite and debug";
+const KEYS: &str =
+    "limit, headroom, reserve, max_idle, idle_after, overflow, mode, spill, record, sites, overwrite, listen and debug";
 
 /// A pool's settings. The defaults suit most programs.
 ///
@@ -27,6 +29,9 @@ pub struct Config {
     /// The most free memory that the pool keeps. For a GPU shared with other processes. The pool has no thread,
     /// so memory whose work is unfinished at its free goes at a later free, or at a trim.
     pub max_idle: Option<Amount>,
+    /// Free memory beyond the reserve goes back once the pool has had no request for this long. It starts a thread,
+    /// and costs a busy pool nothing. Host pools ignore it.
+    pub idle_after: Option<Duration>,
     /// The most host memory that serves requests which would otherwise fail. Kernels use it in place, more slowly.
     /// It needs pages, and a device that can make them on the host.
     pub overflow: Option<Overflow>,
@@ -40,6 +45,9 @@ pub struct Config {
     pub sites: bool,
     /// Whether it replaces a file from an earlier process. If not, a number is added to the name.
     pub overwrite: bool,
+    /// Whether `ebbflow top` can reach the process's default pools, which Python and C have. `None` leaves that to the
+    /// program. Other pools ignore it.
+    pub listen: Option<bool>,
     /// Whether blocks get guard bytes, freed ones get poison, and leaks are listed at exit.
     pub debug: bool,
 }
@@ -51,12 +59,14 @@ impl Default for Config {
             headroom: None,
             reserve: None,
             max_idle: None,
+            idle_after: None,
             overflow: None,
             mode: None,
             spill: true,
             record: None,
             sites: false,
             overwrite: true,
+            listen: None,
             debug: false,
         }
     }
@@ -113,6 +123,9 @@ impl Config {
             "max_idle" => self.max_idle = amount()?,
             "overflow" if value.eq_ignore_ascii_case("none") => self.overflow = None,
             "overflow" => self.overflow = Some(Overflow::parse(value)?),
+            "idle_after" if value.eq_ignore_ascii_case("none") => self.idle_after = None,
+            "idle_after" => self.idle_after = Some(duration(value)?),
+            "listen" => self.listen = Some(switch(value)?),
             "spill" => self.spill = switch(value)?,
             "record" => {
                 self.record = Some(value.into()).filter(|_| !value.is_empty() && !value.eq_ignore_ascii_case("none"))
@@ -133,6 +146,15 @@ impl Config {
         }
         Ok(())
     }
+}
+
+fn duration(value: &str) -> Result<Duration, String> {
+    let text = value.to_ascii_lowercase();
+    let units = [("ms", 0.001), ("s", 1.0), ("min", 60.0), ("m", 60.0), ("h", 3600.0)];
+    let seconds =
+        units.iter().find_map(|(unit, each)| Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * each));
+    let time = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).filter(|time| !time.is_zero());
+    time.ok_or_else(|| format!("{value:?} is not a time above zero, such as 500ms, 30s, 5min or 1h"))
 }
 
 fn switch(value: &str) -> Result<bool, String> {

@@ -20,7 +20,7 @@ struct Shared {
 
 /// A stream-ordered memory pool on one device. Clones are cheap and refer to the same pool.
 ///
-/// It takes nothing before its first use, unless a reserve is set, and has no thread of its own. It lasts until
+/// It takes nothing before its first use, unless a reserve is set, and has no thread unless a setting asks. It lasts until
 /// it and all its blocks are dropped; the last of those drops blocks the host until the work on them is done.
 #[derive(Clone)]
 pub struct Pool {
@@ -31,7 +31,7 @@ pub struct Pool {
 }
 
 impl Pool {
-    /// A pool with all of `config` but its recording, which a higher layer starts.
+    /// A pool with all of `config` but its recording and `idle_after`, which a higher layer starts.
     pub(crate) fn open(device: &Device, config: &Config, policy: Policy) -> Result<Self> {
         device.check_process()?;
         let settings = config.on(device, policy)?;
@@ -46,6 +46,12 @@ impl Pool {
             mask: settings.alignment - 1,
             shared: Arc::new(Shared { engine, debug, device: device.clone() }),
         })
+    }
+
+    /// Gives the pool for as long as it has another handle.
+    pub(crate) fn downgrade(&self) -> impl Fn() -> Option<Self> + Send + use<> {
+        let (cell, mask, shared) = (self.cell, self.mask, Arc::downgrade(&self.shared));
+        move || Some(Self { cell, mask, shared: shared.upgrade()? })
     }
 
     pub(in crate::pool) fn engine(&self) -> Result<&Engine> {

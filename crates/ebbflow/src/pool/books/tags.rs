@@ -34,6 +34,8 @@ pub struct TagStats {
     pub contents: Contents,
     /// Whether any of it is asleep.
     pub is_asleep: bool,
+    /// Bytes in its blocks, awake or not.
+    pub live_bytes: u64,
     /// Physical bytes that it has from the driver.
     pub held_bytes: u64,
     /// Physical bytes that waking it takes, or fewer if blocks have been freed.
@@ -52,13 +54,13 @@ fn contents_of(arena: &Arena) -> Contents {
 
 impl Books {
     /// The arenas that have a handle or a block. The rest only wait to be forgotten, and keep no tag alive.
-    fn arenas_in_use(&self) -> impl Iterator<Item = &Arena> {
+    fn arenas_in_use(&self) -> impl Iterator<Item = (ArenaId, &Arena)> {
         let has_blocks = |id| self.holes.lanes_of(id).any(|lane| lane.blocks() > 0);
-        self.arenas().filter(move |&(id, arena)| !arena.is_closed() || has_blocks(id)).map(|(_, arena)| arena)
+        self.arenas().filter(move |&(id, arena)| !arena.is_closed() || has_blocks(id))
     }
 
     fn tagged(&self, name: &str) -> impl Iterator<Item = &Arena> {
-        self.arenas_in_use().filter(move |arena| tag_of(arena) == name)
+        self.arenas_in_use().map(|(_, arena)| arena).filter(move |arena| tag_of(arena) == name)
     }
 
     pub fn contents(&self, id: ArenaId) -> Contents {
@@ -110,16 +112,18 @@ impl Books {
     /// By name.
     pub fn tag_stats(&self) -> Vec<TagStats> {
         let mut tags = BTreeMap::new();
-        for arena in self.arenas_in_use() {
+        for (id, arena) in self.arenas_in_use() {
             let tag = tags.entry(tag_of(arena)).or_insert_with(|| TagStats {
                 name: tag_of(arena).into(),
                 contents: contents_of(arena),
                 is_asleep: false,
+                live_bytes: 0,
                 held_bytes: 0,
                 asleep_bytes: 0,
                 saved_bytes: 0,
             });
             tag.is_asleep |= arena.is_asleep();
+            tag.live_bytes += self.arenas.live_in(id, self.account().live());
             tag.held_bytes += arena.held();
             tag.asleep_bytes += arena.len() - arena.held();
             if arena.is_asleep() {

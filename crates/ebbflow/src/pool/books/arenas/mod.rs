@@ -234,12 +234,14 @@ impl Arenas {
         }
     }
 
+    /// How many of all the `live` bytes are in one arena.
+    pub fn live_in(&self, id: ArenaId, live: u64) -> u64 {
+        if id == MAIN_ARENA { live - self.live_outside_main } else { self.all[id].live }
+    }
+
     /// How many of all the `live` bytes are asleep.
     pub fn asleep_among(&self, live: u64) -> u64 {
-        self.asleep
-            .iter()
-            .map(|&id| if id == MAIN_ARENA { live - self.live_outside_main } else { self.all[id].live })
-            .sum()
+        self.asleep.iter().map(|&id| self.live_in(id, live)).sum()
     }
 
     /// Forgets the closed arenas that have nothing left, unless they are pinned or `has_lanes`.
