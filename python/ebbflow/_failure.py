@@ -72,7 +72,7 @@ def _processes(device: int) -> list[list[str]] | None:
 
 def fatal_error() -> BaseException | None:
     """The exception that is ending this process, if one is."""
-    # A forked worker reports while its exception is on the way out.
+    # A worker of multiprocessing reports while its exception is on the way out.
     if (passing := sys.exception()) is not None:
         return passing
     error: BaseException | None = getattr(sys, "last_value", None)

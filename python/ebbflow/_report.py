@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import importlib
 import os
 import shlex
 import sys
@@ -36,6 +37,9 @@ def arrange() -> None:
     os.environ.setdefault(_TOP, str(os.getpid()))
     atexit.register(_report)
     os.register_at_fork(after_in_child=_after_fork)
+    if sys.orig_argv[-1:] == ["--multiprocessing-fork"]:
+        # A spawned worker has forgotten its exception by the time of atexit.
+        importlib.import_module("multiprocessing.util").Finalize(None, _report, exitpriority=-100)
 
 
 def _after_fork() -> None:

@@ -76,14 +76,21 @@ def test_quiet_means_quiet(run):
     assert "ran out of memory" not in run("grow()", "--quiet")
 
 
-def test_a_forked_worker_explains_its_own_death(launch):
-    program = """
-import multiprocessing
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_worker_explains_its_own_death(launch, tmp_path, method):
+    (tmp_path / "job.py").write_text(f"""
+import multiprocessing, sys
 from ebbflow import _native
-_native._simulate(1, 64 << 20)
-multiprocessing.get_context("fork").Process(target=_native.Block, args=("cupy", 0, 100 << 20)).start()
-"""
-    text = launch("-m", "ebbflow", "run", sys.executable, "-c", program, PATH="").stderr
+def work():
+    _native._simulate(1, 64 << 20)
+    try:
+        _native.Block("cupy", 0, 100 << 20)
+    except MemoryError:
+        sys.exit(1)  # as torch.multiprocessing does
+if __name__ == "__main__":
+    multiprocessing.get_context("{method}").Process(target=work).start()
+""")
+    text = launch("-m", "ebbflow", "run", sys.executable, "job.py", PATH="").stderr
     assert text.count("ran out of memory on sim") == 1 and "nvidia-smi did not list" in text
 
 
