@@ -72,9 +72,9 @@ def test_the_limit_wins_and_other_settings_stay(run):
 
 
 def test_overflow_reaches_the_pool_which_refuses_it_where_there_are_no_pages(run):
-    assert "--overflow" in run("--overflow", "1,2", "--", "true").stderr
-    done = run("--overflow", "auto", "--", sys.executable, "-c", USE + "use(1)", EBBFLOW_CONF="mode=chunks")
-    assert done.returncode == 1 and "overflow" in done.stderr and "needs pages" in done.stderr
+    assert "--overflow" in run("--overflow", "1,2", "--", "true", status=2).stderr
+    done = run("--overflow", "auto", "--", sys.executable, "-c", USE + "use(1)", status=1, EBBFLOW_CONF="mode=chunks")
+    assert "overflow" in done.stderr and "needs pages" in done.stderr
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
