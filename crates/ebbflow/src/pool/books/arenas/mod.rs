@@ -139,7 +139,7 @@ impl Arena {
     }
 
     pub fn has_overflow(&self) -> bool {
-        self.heap(Class::Overflow).len() > 0
+        self.heap(Class::Overflow).slots().next().is_some()
     }
 
     /// The class of the heap that the byte at `home` is in, if it belongs to a block of class `usual`.
