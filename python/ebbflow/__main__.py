@@ -14,7 +14,11 @@ def main() -> int:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     if sys.argv[1:2] == ["run"]:
         return _run.main(sys.argv[2:])
-    os.execv(_files.COMMAND, ["ebbflow", *sys.argv[1:]])
+    try:
+        os.execv(_files.COMMAND, ["ebbflow", *sys.argv[1:]])
+    except OSError as error:
+        print(f"ebbflow: cannot run {_files.COMMAND}: {error.strerror}", file=sys.stderr)
+        return 126
 
 
 if __name__ == "__main__":

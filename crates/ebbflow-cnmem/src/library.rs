@@ -3,6 +3,7 @@
 use crate::driver::{Chunk, Context, Driver, Link};
 use crate::managers::{Managers, Source};
 use crate::{Result, Status, Stream, rounded};
+use ebbflow_base::spin_lock::SpinLock;
 use std::collections::BTreeMap;
 use std::ffi::{c_int, c_uint};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -38,7 +39,7 @@ pub struct Gpu {
 
 static IS_INITIALISED: AtomicBool = AtomicBool::new(false);
 static REFERENCES: Mutex<usize> = Mutex::new(0);
-static GPUS: [Mutex<Option<Gpu>>; MOST_DEVICES] = [const { Mutex::new(None) }; MOST_DEVICES];
+static GPUS: [SpinLock<Option<Gpu>>; MOST_DEVICES] = [const { SpinLock::new(None) }; MOST_DEVICES];
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
@@ -58,7 +59,7 @@ pub fn with_current<T>(action: impl FnOnce(&mut Gpu) -> Result<T>) -> Result<T> 
 #[inline(always)]
 fn with_gpu<T>(ordinal: c_int, action: impl FnOnce(&mut Gpu) -> Result<T>) -> Result<T> {
     let slot = GPUS.get(ordinal as usize).ok_or(Status::InvalidArgument)?;
-    action(lock(slot).as_mut().ok_or(Status::InvalidArgument)?)
+    action(slot.lock().as_mut().ok_or(Status::InvalidArgument)?)
 }
 
 impl Gpu {
@@ -126,7 +127,7 @@ pub fn init(requests: &[Request], flags: c_uint) -> Result<()> {
             return Err(Status::InvalidArgument);
         }
         // A device that an earlier call set up stays as it is, since its memory may be in use.
-        if lock(&GPUS[request.ordinal as usize]).is_none() {
+        if GPUS[request.ordinal as usize].lock().is_none() {
             gpus.push(Gpu::open(driver, request, flags)?);
         }
     }
@@ -135,7 +136,7 @@ pub fn init(requests: &[Request], flags: c_uint) -> Result<()> {
     }
     for gpu in gpus {
         let slot = &GPUS[gpu.ordinal as usize];
-        *lock(slot) = Some(gpu);
+        *slot.lock() = Some(gpu);
     }
     *references += 1;
     IS_INITIALISED.store(true, Ordering::Release);
@@ -159,7 +160,7 @@ pub fn release() -> Result<()> {
         return Ok(());
     }
     IS_INITIALISED.store(false, Ordering::Release);
-    let gpus: Vec<Gpu> = GPUS.iter().filter_map(|slot| lock(slot).take()).collect();
+    let gpus: Vec<Gpu> = GPUS.iter().filter_map(|slot| slot.lock().take()).collect();
     drop(gpus);
     Ok(())
 }
@@ -177,8 +178,16 @@ fn register_on(ordinal: c_int, stream: Stream) -> Result<()> {
 
 #[inline(always)]
 pub fn alloc(len: u64, stream: Stream) -> Result<u64> {
-    let (own, link) = with_current(|gpu| Ok((gpu.managers.take_own(len, stream)?, gpu.context.link)))?;
-    let (address, source) = own.map_or_else(|| alloc_elsewhere(len, stream), Ok)?;
+    match with_current(|gpu| gpu.managers.take_own(len, stream))? {
+        Some((address, Source::Own)) => Ok(address),
+        found => alloc_slowly(found, len, stream),
+    }
+}
+
+#[cold]
+fn alloc_slowly(found: Option<(u64, Source)>, len: u64, stream: Stream) -> Result<u64> {
+    let (address, source) = found.map_or_else(|| alloc_elsewhere(len, stream), Ok)?;
+    let link = with_current(|gpu| Ok(gpu.context.link))?;
     let ordered = match source {
         Source::Own => return Ok(address),
         Source::Root => link.follow_null_stream(stream),

@@ -100,9 +100,10 @@ impl Gpu {
     #[inline]
     pub fn free_for(&self, library: Library, address: u64) -> Result<Option<impl Send + Sync + use<>>> {
         self.pool.device().check_process()?;
-        let Entry { mut block, born, .. } = self.raw().blocks.take(address, library)?;
-        let is_done = !graphs::may_use(born) && block.try_free();
-        Ok((!is_done).then(|| SlowFree(Some(block), born)))
+        self.raw().blocks.take(address, library, |Entry { mut block, born, .. }| {
+            let is_done = !graphs::may_use(born) && block.try_free();
+            Ok((!is_done).then(|| SlowFree(Some(block), born)))
+        })
     }
 }
 

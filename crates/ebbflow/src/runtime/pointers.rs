@@ -64,17 +64,21 @@ impl<T: Live> Pointers<T> {
         either!(&mut table.map, map => _ = map.entry(address).or_insert_with(|| ManuallyDrop::into_inner(block)));
     }
 
-    /// Takes out one of `library`'s blocks.
+    /// Takes out one of `library`'s blocks, and gives it to `then` with the table unlocked. Returning it instead would
+    /// cost the same stall.
     #[inline(always)]
-    pub fn take(&self, address: u64, library: Library) -> Result<T> {
+    pub fn take<R>(&self, address: u64, library: Library, then: impl FnOnce(T) -> Result<R>) -> Result<R> {
         let mut table = self.0.lock();
-        match either!(&mut table.map, map => map.remove(&address)) {
-            Some(block) if block.library() == library => {
-                table.usage[library as usize].live_bytes -= block.bytes();
-                Ok(block)
+        either!(&mut table.map, map => {
+            let Some(block) = map.remove(&address) else { return Err(unknown(address)) };
+            if block.library() != library {
+                map.insert(address, block);
+                return Err(Error::InvalidArgument(format!("the block at {address:#x} is another library's to free")));
             }
-            other => Err(table.refuse(address, other)),
-        }
+            table.usage[library as usize].live_bytes -= block.bytes();
+            drop(table);
+            then(block)
+        })
     }
 
     /// Runs `action` on a block, under the table's lock.
@@ -111,14 +115,5 @@ impl<T: Live> Pointers<T> {
     pub fn free_all(&self) {
         let blocks = std::mem::replace(&mut self.0.lock().map, Map::Sorted(BTreeMap::new()));
         drop(blocks);
-    }
-}
-
-impl<T> Table<T> {
-    #[cold]
-    fn refuse(&mut self, address: u64, taken: Option<T>) -> Error {
-        let Some(block) = taken else { return unknown(address) };
-        either!(&mut self.map, map => map.insert(address, block));
-        Error::InvalidArgument(format!("the block at {address:#x} is another library's to free"))
     }
 }

@@ -61,7 +61,7 @@ impl RawHostPool {
 
     /// An address that [`RawHostPool::alloc`] did not give is an error that changes nothing. Does not block.
     pub fn free(&self, address: u64) -> Result<()> {
-        self.blocks.take(address, Library::C).map(drop)
+        self.blocks.take(address, Library::C, |_| Ok(()))
     }
 
     /// Whether a block starts at `address`. With `may_wait` unset, there is no answer if that means waiting.

@@ -144,9 +144,9 @@ impl RawPool {
     /// See [`RawPool`].
     #[inline(always)]
     pub unsafe fn free(&self, address: u64, raw: usize) -> Result<()> {
-        let entry = self.blocks.take(address, Library::C)?;
         // SAFETY: passed on to the caller.
-        if entry.stream == raw { Ok(()) } else { unsafe { self.free_on(entry, raw) } }
+        let free = |entry: Entry| if entry.stream == raw { Ok(()) } else { unsafe { self.free_on(entry, raw) } };
+        self.blocks.take(address, Library::C, free)
     }
 
     #[inline(never)]
