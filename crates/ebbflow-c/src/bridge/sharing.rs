@@ -13,24 +13,26 @@ use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 const PREFIX: &str = "ebbflow:";
 const PATIENCE: Duration = Duration::from_secs(60);
 
 type Token = u128;
+/// Calls on it go to the driver, so it has a lock apart from its table's. Its owner empties it.
+type Slot<T> = Arc<Mutex<Option<T>>>;
 
 struct Server {
     name: Option<Token>,
-    offers: BTreeMap<Token, Export<'static>>,
+    offers: BTreeMap<Token, Slot<Export<'static>>>,
 }
 
 static SERVER: Mutex<Server> = Mutex::new(Server { name: None, offers: BTreeMap::new() });
 
 /// What this process has received, by address, and each device with a peer that may use its memory.
 struct Inbox {
-    imports: BTreeMap<u64, (Device, Import)>,
+    imports: BTreeMap<u64, (Device, Slot<Import>)>,
     grants: Vec<(Device, Device)>,
 }
 
@@ -85,7 +87,8 @@ fn answer(mut connection: UnixStream) -> io::Result<()> {
     connection.set_write_timeout(Some(PATIENCE))?;
     let mut token = [0; 16];
     connection.read_exact(&mut token)?;
-    let pages = lock(&SERVER).offers.get(&Token::from_le_bytes(token)).map(Export::pages);
+    let offer = lock(&SERVER).offers.get(&Token::from_le_bytes(token)).cloned();
+    let pages = offer.and_then(|offer| lock(&offer).as_ref().map(Export::pages));
     for page in pages.ok_or(io::ErrorKind::NotFound)?.map_err(io::Error::other)? {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let (mut attached, descriptors) = (net::SendAncillaryBuffer::new(&mut space), [page.descriptor.as_fd()]);
@@ -124,14 +127,15 @@ impl Offer {
         let name = server.name.map_or_else(listen, Ok).map_err(failed("listening for importers"))?;
         server.name = Some(name);
         let (token, offset) = (random().map_err(failed("making a token"))?, export.offset());
-        server.offers.insert(token, export);
+        server.offers.insert(token, Arc::new(Mutex::new(Some(export))));
         Ok(Self { token, handle: format!("{PREFIX}{name:x}:{token:x}"), offset })
     }
 }
 
 impl Drop for Offer {
     fn drop(&mut self) {
-        lock(&SERVER).offers.remove(&self.token);
+        let offer = lock(&SERVER).offers.remove(&self.token);
+        drop(offer.map(|offer| lock(&offer).take()));
     }
 }
 
@@ -144,13 +148,18 @@ pub fn open(device: &Device, handle: &[u8]) -> Result<Received> {
     let (name, token) =
         parse().ok_or_else(|| Error::InvalidArgument("the shared tensor's handle is damaged".into()))?;
     let pages = fetch(name, token).map_err(failed("fetching a shared tensor from its sender"))?;
-    let mut import = Import::open(device, &pages)?;
-    let (address, mut inbox) = (import.address(), lock(&INBOX));
-    for (_, peer) in inbox.grants.iter().filter(|(owner, _)| owner == device) {
-        import.grant_peer_access(peer)?;
-    }
-    inbox.imports.insert(address, (device.clone(), import));
-    Ok(Received { address })
+    let import = Import::open(device, &pages)?;
+    let (received, import) = (Received { address: import.address() }, Arc::new(Mutex::new(Some(import))));
+    let mut inbox = lock(&INBOX);
+    inbox.imports.insert(received.address, (device.clone(), import.clone()));
+    let grants = inbox.grants.clone();
+    drop(inbox);
+    grants.iter().filter(|(owner, _)| owner == device).try_for_each(|(_, peer)| open_to(&import, peer))?;
+    Ok(received)
+}
+
+fn open_to(import: &Slot<Import>, peer: &Device) -> Result<()> {
+    lock(import).as_mut().map_or(Ok(()), |import| import.grant_peer_access(peer))
 }
 
 /// Lets `peer` use all that has been and will be received on `device`.
@@ -159,13 +168,14 @@ pub fn grant_peer_access(device: &Device, peer: &Device) -> Result<()> {
     if !inbox.grants.contains(&grant) {
         inbox.grants.push(grant);
     }
-    let mut on_device = inbox.imports.values_mut().filter(|(owner, _)| owner == device);
-    on_device.try_for_each(|(_, import)| import.grant_peer_access(peer))
+    let imports: Vec<_> = inbox.imports.values().filter(|(owner, _)| owner == device).cloned().collect();
+    drop(inbox);
+    imports.iter().try_for_each(|(_, import)| open_to(import, peer))
 }
 
 impl Drop for Received {
     fn drop(&mut self) {
         let import = lock(&INBOX).imports.remove(&self.address);
-        drop(import);
+        drop(import.map(|(_, import)| lock(&import).take()));
     }
 }
