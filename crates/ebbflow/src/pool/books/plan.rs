@@ -229,7 +229,10 @@ impl Planner<'_> {
     fn top_up(&self, mut runs: Vec<Run>, shortfall: u64) -> Option<Vec<Piece>> {
         let (Request { heap, len, .. }, books) = (self.request, self.books);
         let more = shortfall + 2 * books.largest_page();
-        let idle = books.holes.fit().holes(books.holes.idle(heap), more).next().filter(|_| shortfall <= len / 4 * 3)?;
+        if shortfall > len / 4 * 3 || more >= len {
+            return None;
+        }
+        let idle = books.holes.fit().holes(books.holes.idle(heap), more).next()?;
         runs.push(Run { first: idle.node, start: idle.start, end: idle.start + more });
         gather(books.arenas.heap(heap), &runs, len).ok()
     }

@@ -41,6 +41,23 @@ fn another_stream_or_library_gets_a_block_only_once_every_stream_is_past_its_fre
 }
 
 #[test]
+fn a_block_is_served_where_the_idle_memory_that_would_top_up_its_streams_holes_is_longer_than_it() {
+    on_sim_with(
+        |config| config.memory = 80 * GIB,
+        |sim| {
+            let (pool, [stream, other]) = (pool(sim.device(), "reserve=256MiB"), strict_streams(sim));
+            let [freed, _between] = [20 * MIB; 2].map(|bytes| filled(sim, &pool, bytes, &stream, 1));
+            let _others = filled(sim, &pool, 20 * MIB, &other, 2);
+            drop(freed);
+            let _stall = sim.stall(&other);
+            let block = filled(sim, &pool, 64 * MIB, &stream, 3);
+            expect(sim, &stream, &block, 3);
+            assert_eq!(pool.stats().held_bytes, 256 * MIB);
+        },
+    );
+}
+
+#[test]
 fn a_hit_and_its_free_make_no_driver_call_even_near_the_limit() {
     on_sim(|sim| {
         let (pool, streams) = (pool(sim.device(), "limit=64MiB"), strict_streams::<2>(sim));
