@@ -34,8 +34,8 @@ pub(crate) fn give_back_after(pool: &Pool, wait: Duration) -> Result<()> {
             let Some(pool) = upgrade() else { return Ok(false) };
             let stats = pool.stats();
             if quiet.is_due(stats.allocations + stats.frees, Instant::now(), wait) {
-                // After a failure, as in a graph capture, it waits as long again.
-                quiet.is_served = pool.release_spare().is_ok();
+                // After a failure, or in a graph capture, it waits as long again.
+                quiet.is_served = pool.try_release_all_spare().unwrap_or(false);
                 quiet.since = Instant::now();
             }
             Ok(true)

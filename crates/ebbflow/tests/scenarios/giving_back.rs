@@ -230,3 +230,24 @@ fn a_quiet_pool_gives_back_all_but_its_reserve_each_time_and_its_thread_keeps_no
         assert_eq!(sim.faults(), []);
     });
 }
+
+#[test]
+fn a_quiet_pool_gives_back_after_a_capture_what_it_could_not_during_it() {
+    for settings in ["idle_after=5ms", "idle_after=5ms,mode=chunks"] {
+        without_hanging(move || {
+            let sim = sim_with(|config| config.runs_at_once = true);
+            let (pool, [stream]) = (pool(sim.device(), settings), streams(sim.device()));
+            let (block, arena) = (pool.alloc_idle(64 * MIB).unwrap(), pool.arena().unwrap());
+            let capture = arena.begin_capture(Some(&stream)).unwrap();
+            drop(block);
+            std::thread::sleep(std::time::Duration::from_millis(100));
+            assert_eq!(pool.stats().held_bytes, 64 * MIB);
+            drop(capture);
+            let is_empty = |_| {
+                std::thread::sleep(std::time::Duration::from_millis(5));
+                pool.stats().held_bytes == 0
+            };
+            assert!((0..2000).any(is_empty), "{settings}");
+        });
+    }
+}

@@ -56,4 +56,13 @@ impl Pool {
         let released = engine.release(Heaps::All, engine.tally().held().saturating_sub(reserve));
         engine.device().retry_leftovers().map(|()| released)
     }
+
+    /// The same, and returns whether that was all: a capture keeps frees from being fenced, and chunks from going.
+    pub(crate) fn try_release_all_spare(&self) -> Result<bool> {
+        let engine = self.engine()?;
+        let was_capturing = engine.device().is_capturing();
+        self.release_spare()?;
+        let is_fenced = engine.lock().outstanding(Scope::Everything).is_empty();
+        Ok(is_fenced && !was_capturing && !engine.device().is_capturing())
+    }
 }
