@@ -117,6 +117,20 @@ fn past_the_cap_or_the_hosts_memory_the_error_accounts_for_both_memories() {
 }
 
 #[test]
+fn a_cap_beyond_the_hosts_memory_counts_as_all_of_it() {
+    on_sim_with(
+        |device| device.host_memory = Some(GIB),
+        |sim| {
+            let settings = format!("limit=64MiB,overflow={}", u64::MAX);
+            let (pool, [stream]) = (pool(sim.device(), &settings), streams(sim.device()));
+            let _live = pool.alloc(100 * MIB, &stream).unwrap();
+            assert_eq!(on_host(&pool), 36 * MIB);
+            assert_eq!(refused(pool.alloc(1 << 61, &stream)).overflow_limit, Some(GIB));
+        },
+    );
+}
+
+#[test]
 fn a_request_with_too_few_addresses_for_both_memories_is_refused_and_does_not_hang() {
     on_sim_with(
         |device| device.largest_reservation = 32 * MIB,
@@ -171,6 +185,7 @@ fn sleeping_and_exporting_refuse_a_block_on_the_host_by_name() {
         let (pool, [stream]) = (pool(sim.device(), SMALL_CARD), streams(sim.device()));
         let tag = pool.tag("weights", Contents::Discard).unwrap();
         let block = tag.alloc(100 * MIB, &stream).unwrap();
+        assert!(pool.tags().iter().all(|tag| tag.asleep_bytes == 0), "{:?}", pool.tags());
         // SAFETY: no work uses the block.
         let sleep = || unsafe { pool.sleep_tags(&["weights"]) };
         for error in [sleep().unwrap_err(), block.export().map(drop).unwrap_err()] {

@@ -42,9 +42,11 @@ impl Overflow {
             Error::Driver(_) | Error::Unsupported(_) => refused(format!("{name} cannot use host pages: {error}")),
             error => error,
         })?;
-        Ok(match setting {
+        let (most, headroom) = match setting {
             Self::Auto => (Some(host.available.saturating_sub(host.total / 8).max(page_size)), host.total / 8),
             Self::UpTo(amount) => (bytes_of("overflow", Some(amount), host.total)?, (host.total / 32).min(GIB)),
-        })
+        };
+        // A request that no host could serve is then refused before its pages are planned.
+        Ok((most.map(|most| most.min(host.total)), headroom))
     }
 }

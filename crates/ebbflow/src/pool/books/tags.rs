@@ -125,8 +125,8 @@ impl Books {
             tag.is_asleep |= arena.is_asleep();
             tag.live_bytes += self.arenas.live_in(id, self.account().live());
             tag.held_bytes += arena.held();
-            tag.asleep_bytes += arena.len() - arena.held();
             if arena.is_asleep() {
+                tag.asleep_bytes += arena.len() - arena.held();
                 tag.saved_bytes += arena.slots().filter_map(|slot| slot.saved()).map(|saved| saved.len()).sum::<u64>();
             }
         }

@@ -216,8 +216,8 @@ impl Need for Miss<'_> {
         self.peak_live = books.account().peak_with(bytes);
         let on_host = engine.settings.overflow.filter(|_| round.overflows).unwrap_or(0);
         let most = books.account().most().min(engine.settings.total_memory);
-        let room = most.saturating_sub(books.resident_live()) + on_host.saturating_sub(books.account().overflow());
-        if len > room {
+        let room = most.saturating_sub(books.resident_live());
+        if len.saturating_sub(room) > on_host.saturating_sub(books.account().overflow()) {
             return Ok(Err(shortage));
         }
         let asks_device = engine.settings.mode != Mode::Off && books.needs_device_room();
