@@ -5,8 +5,10 @@ Needs an idle GPU with 24 GiB, except for the part `sim`, which needs only the `
 """
 
 import argparse
+import itertools
 import json
 import math
+import os
 import statistics
 import subprocess
 import sys
@@ -15,9 +17,11 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import shapes
 from pytorch_jobs import SPAWN, select_allocator
+from replay import TRACES
 from tables import print_hardware, print_table
 
 ARMS = ["ebbflow", "expandable"]
@@ -35,9 +39,18 @@ def least_that_works(works: Callable[[float], bool], low: float, high: float, st
     return high if high < top or works(top) else math.inf
 
 
+def replay_on_sim(log: str, limit: float | None, settings: str = "") -> dict[str, float] | None:
+    """The figures, if it fits."""
+    command = ["ebbflow", "replay", log, "--device=sim", "--json", *([f"--limit={int(limit)}"] if limit else [])]
+    done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "EBBFLOW_CONF": settings})
+    if done.returncode and "out of memory" not in done.stderr:
+        sys.exit(done.stderr)
+    return None if done.returncode else json.loads(done.stdout)
+
+
 @contextmanager
 def on_sim(steps: list[tuple[int, int]]) -> Iterator[Callable[[float | None], dict[str, float] | None]]:
-    """Gives a function that replays `steps` under a limit ÷ live, and returns the figures if they fit."""
+    """Gives a function that replays `steps` under a limit ÷ live."""
     live, sizes = shapes.peak_live(steps), dict[int, int]()
     with tempfile.NamedTemporaryFile("w", suffix=".csv") as log:
         log.write("Thread,Time,Action,Pointer,Size,Stream\n")
@@ -45,17 +58,16 @@ def on_sim(steps: list[tuple[int, int]]) -> Iterator[Callable[[float | None], di
             sizes[block] = size or sizes[block]
             log.write(f"1,00:00:00.000000,{'allocate' if size else 'free'},{(block + 1) << 12:#x},{sizes[block]},0\n")
         log.flush()
+        yield lambda ratio: replay_on_sim(log.name, ratio and live * ratio)
 
-        def replay(ratio: float | None) -> dict[str, float] | None:
-            limit = ["--limit", str(int(live * ratio))] if ratio else []
-            done = subprocess.run(
-                ["ebbflow", "replay", log.name, "--device=sim", "--json", *limit], capture_output=True
-            )
-            if done.returncode and b"out of memory" not in done.stderr:
-                sys.exit(done.stderr.decode())
-            return None if done.returncode else json.loads(done.stdout)
 
-        yield replay
+def in_chunks(trace: Path) -> list[str]:
+    """A lower limit can fit where a higher one does not, so this goes down in steps until the first failure."""
+    free = replay_on_sim(str(trace), None, "mode=chunks") or {}
+    live = free["peak_live_bytes"]
+    ratios = (percent / 100 for percent in range(150, 100, -1))
+    fitting = itertools.takewhile(lambda ratio: replay_on_sim(str(trace), live * ratio, "mode=chunks"), ratios)
+    return [trace.name.split(".")[0], f"{free['peak_held_bytes'] / live:.2f}", f"{min(fitting, default=math.inf):.2f}"]
 
 
 def memory_on_sim(name: str, seed: int) -> list[str]:
@@ -154,6 +166,7 @@ def main() -> None:
             header,
             [scale_on_sim(name, seed) for name in SCALED],
         )
+        print_table("Chunk mode on sim", ["Trace", "Held ÷ live", "Least limit ÷ live"], map(in_chunks, TRACES))
     if chosen == {"sim"}:
         return
     print_hardware()

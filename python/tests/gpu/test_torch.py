@@ -78,7 +78,8 @@ for rows in (8, 1 << 15):
     optimizer.step()
 """
     text = launch("-m", "ebbflow", "run", "--limit", "2GiB", "--", sys.executable, "-c", program, status=1).stderr
-    kinds = {words[-1]: words[0] for words in map(str.split, text.split("By kind")[1].splitlines()[1:5])}
+    lines = text.split("By kind")[1].split("The largest")[0].rstrip().splitlines()[1:]
+    kinds = {words[-1]: words[0] for words in map(str.split, lines)}
     assert (kinds["weights"], kinds["gradients"], kinds["state"]) == ("128.00", "128.00", "256.00"), text
     assert "activations" in kinds and "of the batch would fit" in text
 

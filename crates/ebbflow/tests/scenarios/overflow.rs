@@ -186,6 +186,7 @@ fn sleeping_and_exporting_refuse_a_block_on_the_host_by_name() {
         let tag = pool.tag("weights", Contents::Discard).unwrap();
         let block = tag.alloc(100 * MIB, &stream).unwrap();
         assert!(pool.tags().iter().all(|tag| tag.asleep_bytes == 0), "{:?}", pool.tags());
+        assert_eq!(pool.tags().iter().map(|tag| tag.overflow_bytes).collect::<Vec<_>>(), [0, 36 * MIB]);
         // SAFETY: no work uses the block.
         let sleep = || unsafe { pool.sleep_tags(&["weights"]) };
         for error in [sleep().unwrap_err(), block.export().map(drop).unwrap_err()] {

@@ -99,7 +99,8 @@ impl Soak {
     }
 
     fn is_running(&self) -> bool {
-        let overtime = if self.tally.done.have_all_happened() { 0.0 } else { MOST_OVERTIME };
+        let has_overflowed = self.options.overflow == 0 || self.pool.stats().peak_overflow_bytes > 0;
+        let overtime = if self.tally.done.have_all_happened() && has_overflowed { 0.0 } else { MOST_OVERTIME };
         self.elapsed() < self.options.seconds + overtime && self.tally.errors.get() < MOST_ERRORS
     }
 

@@ -94,7 +94,9 @@ impl Books {
             self.drop_spent_leads(heap);
         }
         let block = Location { address, bytes, at: LaneAndClass::new(lane, heap.class), node, view };
-        self.account.add_overflow(self.overflow_of(&block));
+        let overflow = self.overflow_of(&block);
+        self.account.add_overflow(overflow);
+        self.arenas[heap.arena].add_overflow(overflow);
         block
     }
 
@@ -112,7 +114,9 @@ impl Books {
             self.arenas[arena].views_mut().leave(view, key.streams(), now);
         }
         let lane = self.holes.lane_for(key);
-        self.account.remove_overflow(self.overflow_of(block));
+        let overflow = self.overflow_of(block);
+        self.account.remove_overflow(overflow);
+        self.arenas[arena].remove_overflow(overflow);
         for &node in block.nodes() {
             let start = self.holes.fit().span(node).start;
             let hole = self.give_back(node, lane, block.at.class());

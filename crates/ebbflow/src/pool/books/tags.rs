@@ -42,6 +42,8 @@ pub struct TagStats {
     pub asleep_bytes: u64,
     /// Bytes that wait on the host.
     pub saved_bytes: u64,
+    /// The part of its blocks that has [overflowed](crate::Config::overflow) to the host.
+    pub overflow_bytes: u64,
 }
 
 fn tag_of(arena: &Arena) -> &str {
@@ -121,10 +123,12 @@ impl Books {
                 held_bytes: 0,
                 asleep_bytes: 0,
                 saved_bytes: 0,
+                overflow_bytes: 0,
             });
             tag.is_asleep |= arena.is_asleep();
             tag.live_bytes += self.arenas.live_in(id, self.account().live());
             tag.held_bytes += arena.held();
+            tag.overflow_bytes += arena.overflow();
             if arena.is_asleep() {
                 tag.asleep_bytes += arena.len() - arena.held();
                 tag.saved_bytes += arena.slots().filter_map(|slot| slot.saved()).map(|saved| saved.len()).sum::<u64>();

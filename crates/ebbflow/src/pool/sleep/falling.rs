@@ -50,7 +50,7 @@ impl Chosen<'_> {
                 "memory in use can sleep only in pages, which keep their addresses, and {reason}; free it first"
             )));
         }
-        if ids.iter().any(|&id| books.arena(id).has_overflow()) {
+        if ids.iter().any(|&id| books.arena(id).has_host_pages()) {
             return Err(Error::Unsupported(
                 "memory that has overflowed to the host cannot sleep; free it first".into(),
             ));

@@ -29,7 +29,8 @@ fn device(gpu: &Gpu) -> String {
     let libraries = joined(libraries.map(|(name, usage)| format!(r#""{name}":{{"live_bytes":{}}}"#, usage.live_bytes)));
     let tags = joined(gpu.pool.tags().into_iter().map(|tag| {
         let (name, live, held, asleep) = (Json(&tag.name), tag.live_bytes, tag.held_bytes, tag.is_asleep);
-        format!(r#"{name}:{{"live_bytes":{live},"held_bytes":{held},"asleep":{asleep}}}"#)
+        let overflow = tag.overflow_bytes;
+        format!(r#"{name}:{{"live_bytes":{live},"held_bytes":{held},"overflow_bytes":{overflow},"asleep":{asleep}}}"#)
     }));
     let (stats, name) = (gpu.stats(), Json(&gpu.pool.device().info().name));
     let (live, held, overflow) = (stats.live_bytes, stats.held_bytes, stats.overflow_bytes);

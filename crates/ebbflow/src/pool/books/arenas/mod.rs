@@ -58,6 +58,8 @@ pub struct Arena {
     pins: usize,
     /// Not kept for the main arena, whose blocks come and go on the quick paths.
     live: u64,
+    /// The part of its blocks that is on host pages.
+    overflow: u64,
 }
 
 impl Arena {
@@ -138,7 +140,19 @@ impl Arena {
         self.heap(Class::Small).held() + self.heap(Class::Large).held()
     }
 
-    pub fn has_overflow(&self) -> bool {
+    pub fn overflow(&self) -> u64 {
+        self.overflow
+    }
+
+    pub(super) fn add_overflow(&mut self, bytes: u64) {
+        self.overflow += bytes;
+    }
+
+    pub(super) fn remove_overflow(&mut self, bytes: u64) {
+        self.overflow -= bytes;
+    }
+
+    pub fn has_host_pages(&self) -> bool {
         self.heap(Class::Overflow).slots().next().is_some()
     }
 
