@@ -92,7 +92,7 @@ def test_top_shows_memory_by_device_library_and_tag(start):
     assert listed["pinned_live_bytes"] == MIB
     job.ask(f"ebbflow.sleep({TAG!r})")
     table = command("top")
-    assert '16.00 MiB 0 B tag kv "cache"\\u{1b}[2J (asleep)' in " ".join(table.split()) and "\x1b" not in table
+    assert '16.00 MiB 0 B 0 B tag kv "cache"\\u{1b}[2J (asleep)' in " ".join(table.split()) and "\x1b" not in table
 
 
 def test_only_a_process_that_asks_has_the_thread_and_is_listed(start):
