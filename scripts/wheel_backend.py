@@ -18,7 +18,7 @@ import maturin
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGE = ROOT / "python/ebbflow"
-RELEASE = ["--release", "-p", "ebbflow-c", "-p", "ebbflow-cli"]
+RELEASE = ["--release", "-p", "ebbflow-c", "-p", "ebbflow-cli", "-p", "ebbflow-preload"]
 # The same packages and targets as scripts/test, so that nothing is built twice.
 DEBUG = ["--workspace", "--exclude", "ebbflow-py", "--lib", "--bins", "--tests"]
 
@@ -44,6 +44,7 @@ def _stage(build: list[str]) -> None:
     _unstage()
     # A wheel cannot hold links. The linker looks for the first name, and the loader for the second.
     libraries = dict.fromkeys(("lib/libebbflow.so", f"lib/libebbflow.so.{major}"), "libebbflow_c.so")
+    libraries["lib/libebbflow_preload.so"] = "libebbflow_preload.so"
     for target, source in {**libraries, "bin/ebbflow": "ebbflow"}.items():
         (PACKAGE / target).parent.mkdir(exist_ok=True)
         subprocess.run(["strip", built[source], "-o", PACKAGE / target], check=True)

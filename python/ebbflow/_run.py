@@ -6,7 +6,7 @@ import re
 import signal
 import sys
 
-from . import _native, _nccl, _report
+from . import _files, _native, _nccl, _report
 
 _SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_site")
 
@@ -15,10 +15,14 @@ def main(arguments: list[str]) -> int:
     """Replaces this process with the command, or returns the exit status that says why it could not."""
     parser = argparse.ArgumentParser(
         prog="ebbflow run",
-        usage="%(prog)s [--limit SIZE] [--overflow SIZE|auto] [--record FILE [--sites]] [--quiet] -- COMMAND...",
+        usage="%(prog)s [--preload] [--limit SIZE] [--overflow SIZE|auto] [--record FILE [--sites]] [--quiet]"
+        " -- COMMAND...",
         description="Run a command with PyTorch, CuPy and Numba on the pool, in every Python process that it starts.",
         epilog="Exit status: the command's; 2 bad input, 126 the command cannot be run, 127 no such command.",
         allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--preload", action="store_true", help="serve the CUDA driver's allocations too, in any program"
     )
     parser.add_argument("--limit", metavar="SIZE", help="the most a process holds on a device, such as 16GiB or 80%%")
     parser.add_argument("--overflow", metavar="SIZE|auto", help="the most host memory to use for what does not fit")
@@ -47,6 +51,8 @@ def main(arguments: list[str]) -> int:
     # Python ignores these, and the command would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
+    if options.preload:
+        command = [str(_files.COMMAND), "run", "--preload", "--", *command]
     try:
         os.execvp(command[0], command)
     except OSError as error:

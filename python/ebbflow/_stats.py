@@ -46,7 +46,7 @@ class Stats:
     overflow_held_bytes: int = 0
     """Host memory that is kept for that, in use or not. It is not part of `held_bytes`."""
     libraries: Mapping[str, LibraryStats] = field(default_factory=_unused)
-    """The shares of "torch", "cupy" and "numba", and of "c" and "cnmem" once they have allocated."""
+    """The shares of "torch", "cupy" and "numba", and of "c", "cnmem" and "driver" once they have allocated."""
 
 
 def stats(device: int = 0) -> Stats:

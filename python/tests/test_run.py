@@ -56,6 +56,14 @@ def test_arguments_and_status_pass_through(run):
     assert peaks(done) == ["0 B"]
 
 
+def test_preload_adds_its_library_and_keeps_the_rest(run):
+    code = "import os; print(os.environ['EBBFLOW_CONF'], 'libebbflow_preload' in open('/proc/self/maps').read())"
+    done = run("--preload", "--limit", "1GiB", "--", sys.executable, "-c", code)
+    assert done.stdout == "limit=1GiB True\n"
+    assert peaks(done) == ["0 B"]
+    assert "no such command" in run("--preload", "no-such-program", status=127).stderr
+
+
 def test_the_command_does_not_inherit_ignored_signals(run):
     assert run("sh", "-c", "kill -PIPE $$; echo survived", status=-signal.SIGPIPE).stdout == ""
 

@@ -114,6 +114,15 @@ calls! {
     fn charge(device: u32, total: u64, bytes: u64) -> bool;
     fn refund(device: u32, bytes: u64) -> ();
     fn is_capturing(device: u32) -> bool;
+
+    /// Allocates as the driver would: in the order of a stream that is not capturing, or with none, for any stream.
+    [unsafe] fn alloc_as_driver(device: u32, bytes: u64, stream: Maybe<usize>) -> u64;
+    /// Frees that after the work on the stream, or with none, on all streams.
+    [unsafe] fn free_as_driver(device: u32, address: u64, stream: Maybe<usize>) -> ();
+    /// Fails during a capture, and does not ruin it.
+    fn synchronize(device: u32) -> ();
+    /// Keeps the device's pools from ruining a capture, for as long as the result lives.
+    fn notice_capture(device: u32) -> Object;
 }
 
 #[repr(C)]

@@ -5,6 +5,8 @@ mod devices;
 mod kinds;
 #[cfg(target_os = "linux")]
 mod orders;
+#[cfg(target_os = "linux")]
+mod preload;
 mod progress;
 mod remedies;
 mod replay;
@@ -50,12 +52,9 @@ enum Command {
     /// For the Python package, which sends the facts to standard input
     #[command(hide = true)]
     ExplainFailure,
-    /// Run a Python program on the pool (comes with the Python package)
-    #[command(disable_help_flag = true)]
-    Run {
-        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
-        _arguments: Vec<OsString>,
-    },
+    /// Run a program on the pool: any CUDA program with --preload, or a Python one with the Python package
+    #[cfg(target_os = "linux")]
+    Run(preload::Options),
 }
 
 /// Why the command failed: its exit status, and what to say.
@@ -139,9 +138,8 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>) -> u8 {
         #[cfg(target_os = "linux")]
         Ok(Command::Limit(options)) => orders::limit(&options, &mut io::stdout()),
         Ok(Command::ExplainFailure) => report::first_failure::run(io::stdin(), &mut io::stderr()),
-        Ok(Command::Run { .. }) => {
-            Err(Failure(BAD_INPUT, "run needs the Python package: python -m ebbflow run".into()))
-        }
+        #[cfg(target_os = "linux")]
+        Ok(Command::Run(options)) => preload::run(&options),
         Err(error) => return error.print().map_or(BROKEN, |()| if error.use_stderr() { BAD_INPUT } else { 0 }),
     };
     match outcome {

@@ -82,7 +82,7 @@ impl Service for Runtime {
                 ("peak_live_bytes", usage.peak_live_bytes),
                 ("allocations", usage.allocations),
             ];
-            let is_shown = usage.allocations > 0 || !matches!(library, Library::C | Library::Cnmem);
+            let is_shown = usage.allocations > 0 || !matches!(library, Library::C | Library::Cnmem | Library::Driver);
             is_shown.then(|| Share { library: (&name).into(), figures: figures(&named) })
         };
         let (stats, libraries) = (gpu.lifetime_stats(), Library::ALL.into_iter().filter_map(share).collect());
@@ -368,5 +368,23 @@ impl Service for Runtime {
 
     fn is_capturing(device: u32) -> Result<bool> {
         Ok(runtime::is_capturing(device))
+    }
+
+    unsafe fn alloc_as_driver(device: u32, bytes: u64, stream: Maybe<usize>) -> Result<u64> {
+        // SAFETY: the caller says that the handle is valid now.
+        unsafe { Gpu::get(device)?.alloc_as_driver(bytes, stream.get()) }
+    }
+
+    unsafe fn free_as_driver(device: u32, address: u64, stream: Maybe<usize>) -> Result<()> {
+        // SAFETY: the caller says that the handle is valid now.
+        unsafe { Gpu::get(device)?.free_as_driver(address, stream.get()) }
+    }
+
+    fn synchronize(device: u32) -> Result<()> {
+        Gpu::get(device)?.pool.device().synchronize()
+    }
+
+    fn notice_capture(device: u32) -> Result<Object> {
+        runtime::notice_capture(device).map(Object::new)
     }
 }

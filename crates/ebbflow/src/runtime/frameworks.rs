@@ -76,7 +76,7 @@ impl Gpu {
     }
 
     #[inline(always)]
-    fn keep(&self, block: Block, library: Library) -> u64 {
+    pub(super) fn keep(&self, block: Block, library: Library) -> u64 {
         let address = block.address();
         self.raw().blocks.add(address, Entry::of_framework(block, library));
         address

@@ -19,12 +19,20 @@ pub enum Library {
     C,
     /// Callers of `cnmem.h`.
     Cnmem,
+    /// Callers of the CUDA driver, by way of the preload library.
+    Driver,
 }
 
 impl Library {
     /// Each with its name.
-    pub const ALL: [(Self, &str); 5] =
-        [(Self::Torch, "torch"), (Self::Cupy, "cupy"), (Self::Numba, "numba"), (Self::C, "c"), (Self::Cnmem, "cnmem")];
+    pub const ALL: [(Self, &str); 6] = [
+        (Self::Torch, "torch"),
+        (Self::Cupy, "cupy"),
+        (Self::Numba, "numba"),
+        (Self::C, "c"),
+        (Self::Cnmem, "cnmem"),
+        (Self::Driver, "driver"),
+    ];
     pub(super) const COUNT: usize = Self::ALL.len();
 
     /// What tells its strict streams and pinned blocks from those of the others.

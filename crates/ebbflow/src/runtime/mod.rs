@@ -15,6 +15,7 @@ mod last_failure;
 mod library;
 mod outside;
 mod pointers;
+mod preloaded;
 mod raw_host_pool;
 mod raw_pool;
 mod retired;
@@ -30,6 +31,7 @@ pub use host_pools::{
 };
 pub use library::{Counted, Library, Usage};
 pub use outside::{charge, is_capturing, refund};
+pub use preloaded::notice_capture;
 pub use raw_host_pool::RawHostPool;
 pub use raw_pool::RawPool;
 pub use retired::{UntrackedBlock, alloc_pinned, pinned_stats};

@@ -1,0 +1,60 @@
+//! What the hooks remember. Nothing calls the driver or libebbflow under its lock.
+
+use crate::captures::{Capture, StreamName};
+use crate::driver::Handle;
+use crate::pools::DriverPool;
+use ebbflow_base::process;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+#[derive(Clone)]
+pub struct Block {
+    pub start: u64,
+    pub bytes: u64,
+    pub device: u32,
+    pub context: Handle,
+    /// The driver's pool that it was asked of, if it is stream-ordered.
+    pub pool: Option<Arc<DriverPool>>,
+}
+
+#[derive(Default)]
+pub struct Gpu {
+    pub primary: Option<Handle>,
+    /// The id of that context, which a reset changes though the handle stays.
+    pub id: Option<u64>,
+    /// The devices that its pool is open to.
+    pub peers: BTreeSet<u32>,
+    /// A reset has destroyed events that its pool keeps.
+    pub is_lost: bool,
+}
+
+#[derive(Default)]
+pub struct Books {
+    pub blocks: BTreeMap<u64, Block>,
+    pub gpus: BTreeMap<u32, Gpu>,
+    /// Those that are served.
+    pub pools: BTreeMap<Handle, Arc<DriverPool>>,
+    pub captures: BTreeMap<StreamName, Capture>,
+}
+
+/// Gives nothing in a forked child, where the lock may be held for good, and so all calls go to the driver.
+pub fn with<T>(action: impl FnOnce(&mut Books) -> Option<T>) -> Option<T> {
+    static BOOKS: OnceLock<(u32, Mutex<Books>)> = OnceLock::new();
+    let (generation, books) = BOOKS.get_or_init(|| (process::watch_forks(), Mutex::default()));
+    if *generation != process::generation() {
+        return None;
+    }
+    action(&mut books.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+pub fn is_lost(device: u32) -> Option<bool> {
+    with(|books| Some(books.gpus.get(&device).is_some_and(|gpu| gpu.is_lost)))
+}
+
+/// The served block that `address` lies in.
+pub fn block_at(address: u64) -> Option<Block> {
+    with(|books| {
+        let (_, block) = books.blocks.range(..=address).next_back()?;
+        (address - block.start < block.bytes).then(|| block.clone())
+    })
+}
