@@ -47,6 +47,12 @@ def listen() -> None: ...
 def last_failure(device: int) -> tuple[str, str, dict[str, int]] | None:
     """The device's name, the message and the figures of the last request that ran out of memory."""
 
+def alloc_as_driver(device: int, size: int, stream: int) -> int:
+    """The address of a block in the order of a stream that is not capturing. `size` is not zero."""
+
+def free_as_driver(device: int, address: int, stream: int) -> None:
+    """Frees that after the work now on `stream`."""
+
 def trim(device: int | None = None) -> int:
     """Gives the free memory of open pools back, and returns how many bytes. Does not start CUDA."""
 

@@ -70,6 +70,7 @@ def _explain_failure() -> None:
 
 def _print_peaks(process: int) -> None:
     pools = {device: stats for device in _native.open_devices() if (stats := _native.stats(device))}
+    advice = ""
     if pools:
         live = ", ".join(f"{_size(stats['peak_live_bytes'])} on cuda:{device}" for device, stats in pools.items())
         held = ", ".join(f"{_size(stats['peak_held_bytes'])} on cuda:{device}" for device, stats in pools.items())
@@ -77,11 +78,13 @@ def _print_peaks(process: int) -> None:
     elif os.environ.get(_TOP) == str(process):
         live = held = _size(0)
         who = f"process {process} did not use the pool"
+        if "libebbflow_preload" not in os.environ.get("LD_PRELOAD", ""):
+            advice = "; if it uses a GPU, try ebbflow run --preload"
     else:
         return
     # One write, so that ranks do not interleave. The program may have closed stderr.
     with contextlib.suppress(OSError):
-        os.write(2, f"ebbflow: peak live {live} ({who})\nebbflow: peak held {held} ({who})\n".encode())
+        os.write(2, f"ebbflow: peak live {live} ({who})\nebbflow: peak held {held} ({who}{advice})\n".encode())
 
 
 def _size(count: int) -> str:

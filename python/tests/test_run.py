@@ -161,3 +161,8 @@ def test_a_recording_replaces_no_file_that_the_command_names(launch, tmp_path, w
     (tmp_path / "link").symlink_to("job.py")
     done = launch("-m", "ebbflow", "run", "--record", "job.py", "--", sys.executable, word, status=2)
     assert "would replace" in done.stderr and (tmp_path / "job.py").read_text() == "pass"
+
+
+def test_a_run_that_used_no_pool_suggests_the_preload(run):
+    assert "try ebbflow run --preload" in run(sys.executable, "-c", "").stderr
+    assert "try" not in run("--preload", sys.executable, "-c", "").stderr

@@ -81,8 +81,8 @@ mod _native {
     use super::objects::{Arena, Block, PinnedBlock, notice_ended_captures};
     #[pymodule_export]
     use super::pools::{
-        _simulate, compact, configure, fill_many, last_failure, listen, memory_info, open_devices, open_to_peer,
-        pinned_stats, set_limit, stats, torch_header, torch_table, trim, trim_host,
+        _simulate, alloc_as_driver, compact, configure, fill_many, free_as_driver, last_failure, listen, memory_info,
+        open_devices, open_to_peer, pinned_stats, set_limit, stats, torch_header, torch_table, trim, trim_host,
     };
     #[pymodule_export]
     use super::scope::Scope;

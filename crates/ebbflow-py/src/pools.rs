@@ -52,6 +52,18 @@ pub fn trim(py: Python<'_>, device: Option<u32>) -> PyResult<u64> {
 }
 
 #[pyfunction]
+pub fn alloc_as_driver(py: Python<'_>, device: u32, size: u64, stream: usize) -> PyResult<u64> {
+    // SAFETY: the caller says that the handle is valid now.
+    without_gil(py, |library| unsafe { library.alloc_as_driver(device, size, Some(stream).into()) })
+}
+
+#[pyfunction]
+pub fn free_as_driver(py: Python<'_>, device: u32, address: u64, stream: usize) -> PyResult<()> {
+    // SAFETY: the caller says that the handle is valid now.
+    without_gil(py, |library| unsafe { library.free_as_driver(device, address, Some(stream).into()) })
+}
+
+#[pyfunction]
 pub fn trim_host(py: Python<'_>) -> PyResult<u64> {
     without_gil(py, |library| library.trim_host())
 }

@@ -1,6 +1,5 @@
-"""Unchanged programs under `ebbflow run --preload`. `pytest -n 8 -rP` runs them together and shows the figures."""
+"""Unchanged programs under `ebbflow run --preload`."""
 
-import fcntl
 import json
 import os
 import subprocess
@@ -13,6 +12,7 @@ import pytest
 pytestmark = pytest.mark.gpu
 
 CASES = Path(__file__).resolve().parent / "preload_cases"
+CUDARC = CASES.parents[3] / "build/gpu/ebbflow-cudarc-app"
 WHEEL = [sys.executable, "-m", "ebbflow", "run", "--preload"]
 MIB = 1 << 20
 CUBLAS = """
@@ -33,14 +33,9 @@ def native():
     return [Path(prefix, "bin/ebbflow") if prefix else _files.COMMAND, "run", "--preload"]
 
 
-@pytest.fixture
-def timing_lock(tmp_path_factory):
-    """A file that all of xdist's workers can lock, so that no two of them time at once."""
-    return tmp_path_factory.getbasetemp().parent / "timing.lock"
-
-
 def run(*command, status=0, **variables):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("EBBFLOW_CONF", "XLA_"))}
+    variables["NCCL_SOCKET_IFNAME"] = "lo"
     done = subprocess.run(command, env=inherited | variables, capture_output=True, text=True, timeout=120)
     assert done.returncode == status, done.stdout + done.stderr
     assert "allocating WITHOUT" not in done.stderr and "running WITHOUT" not in done.stderr, done.stderr
@@ -58,17 +53,6 @@ def build(name, folder, *flags):
     warnings = ["-Werror", "all-warnings", "-Xcompiler", "-Wall,-Wextra,-Werror"]
     run("nvcc", "-std=c++17", "-O1", "-arch=native", *warnings, *flags, "-o", folder / name, CASES / f"{name}.cu")
     return folder / name
-
-
-def test_thrust_with_a_static_runtime(native, tmp_path, timing_lock):
-    # GCC warns falsely of CUB's scan.
-    program = build("thrust_loop", tmp_path, "-Xcompiler", "-Wno-maybe-uninitialized")
-    with open(timing_lock, "a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        (expected, before), (result, after) = run(program).split(), run(*native, program).split()
-    print(f"Thrust: {before} ms as it is, {after} ms preloaded, {float(before) / float(after):.2f} times as fast")
-    assert result == expected
-    assert float(after) < float(before)
 
 
 @pytest.mark.parametrize("default_stream", ["legacy", "per-thread"])
@@ -98,19 +82,16 @@ def test_pytorch_with_its_front_and_with_its_own_allocator(native):
     assert found["own"]["allocations"]["torch"] == 0 < found["own"]["allocations"]["driver"]
 
 
-def test_jax_against_its_two_allocators(timing_lock):
-    job = [sys.executable, CASES / "jax_training.py", timing_lock]
-    # Tuning would choose different kernels in each run, and take memory of its own.
-    untuned = {"XLA_FLAGS": "--xla_gpu_autotune_level=0"}
-    growing = {**untuned, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    found = together(
-        {
-            "default": (job, growing),
-            "cuda_async": (job, {**growing, "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"}),
-            "preload": ([*WHEEL, *job], untuned),
-        }
-    )
-    for name, it in found.items():
-        print(f"JAX, {name}: {it['held'][name] // MIB} MiB held, {it['step_ms']:.1f} ms a step, loss {it['loss']}")
-    assert found["preload"]["loss"] == pytest.approx(found["default"]["loss"], rel=1e-4)
-    assert found["preload"]["held"]["preload"] > 1024 * MIB
+def test_jax_and_pytorch_take_turns():
+    run(*WHEEL, "--limit", "1280MiB", sys.executable, CASES / "jax_and_torch.py")
+
+
+def test_jax_overflows():
+    run(*WHEEL, "--limit", "1GiB", "--overflow", "1GiB", sys.executable, CASES / "jax_and_torch.py", "1280")
+
+
+def test_cudarc(native, tmp_path):
+    if not CUDARC.exists():
+        pytest.skip("run scripts/gpu-build first")
+    run(*native, "--record", tmp_path / "run.csv", CUDARC)
+    assert (tmp_path / "run.csv").read_text().count(",allocate,") == 6

@@ -1,9 +1,10 @@
-"""Uses cuBLAS, cuDNN, cuFFT and a graph from PyTorch, and prints the results and each library's allocations as JSON."""
+"""Uses cuBLAS, cuDNN, cuFFT, NCCL and a graph from PyTorch, and prints the results and who allocated, as JSON."""
 
 import json
 
 import ebbflow
 import torch
+import torch.distributed as dist
 
 
 def main() -> None:
@@ -21,6 +22,11 @@ def main() -> None:
     x += 1
     graph.replay()
     results = [loss.item(), doubled.item(), torch.view_as_real(torch.fft.rfft2(x)).square().sum().item()]
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=x.device)
+    gathered = torch.zeros_like(x)
+    dist.all_gather_into_tensor(gathered, x)
+    assert torch.equal(gathered, x)
+    dist.destroy_process_group()
     torch.cuda.empty_cache()
     counts = {name: share.allocations for name, share in ebbflow.stats().libraries.items()}
     print(json.dumps({"results": results, "allocations": counts}))
