@@ -2,7 +2,7 @@
 #![cfg(feature = "trace")]
 
 use ebbflow::sim::{Sim, SimConfig};
-use ebbflow::trace::{Replay, Trace};
+use ebbflow::trace::{Event, Replay, Trace};
 use ebbflow::{Amount, Config, Mode, Pool};
 
 fn read(name: &str) -> Trace {
@@ -74,4 +74,26 @@ fn a_step_that_repeats_makes_no_driver_call_after_the_third() {
         Replay::new(&trace, &pool, false).unwrap().pass_watched(watch).unwrap();
         assert_eq!(calls[0], calls[1], "{name}");
     }
+}
+
+#[test]
+fn gathering_dies_down_on_a_frameworks_streams_too() {
+    let (trace, (sim, pool)) = (read("bert_streams"), pool(None, Mode::Pages));
+    let strict = |_| sim.device().create_stream().unwrap().strict(std::num::NonZeroU8::MIN);
+    let streams: Vec<_> = (0..trace.streams()).map(strict).collect();
+    let pass = |_| {
+        let (before, mut slots) = (pool.stats().pages_remapped, Vec::from_iter((0..trace.slots()).map(|_| None)));
+        for event in trace.events() {
+            match *event {
+                Event::Alloc { slot, stream, bytes, .. } => {
+                    slots[slot as usize] = Some(pool.alloc(bytes, &streams[stream as usize]).unwrap());
+                }
+                Event::Free { slot, .. } => slots[slot as usize] = None,
+                _ => unreachable!(),
+            }
+        }
+        pool.stats().pages_remapped - before
+    };
+    let remapped: Vec<u64> = (0..20).map(pass).collect();
+    assert!(remapped[10..].iter().sum::<u64>() <= remapped[0], "{remapped:?}");
 }

@@ -67,6 +67,8 @@ pub(super) struct Books {
     routes: Routes,
     turns: Turns,
     slack: Slack,
+    /// Whether views have had to make way for new ones, which shows that they are not being used again.
+    has_evicted_views: bool,
     exchanges: Ration,
     leads: search::Leads,
     device_room: Option<room::DeviceRoom>,
@@ -210,7 +212,7 @@ impl Books {
             chores_below,
             chores_from,
             most_waste: self.most_waste(),
-            idle_below: if self.timelines.strict_streams() > 1 {
+            idle_below: if self.timelines.strict_streams() > 1 && !self.has_evicted_views {
                 self.settings.policy.own_holes_first_from(self.account.peak_with(0))
             } else {
                 u64::MAX

@@ -202,10 +202,9 @@ impl Books {
 
     /// Takes an arena's unused views, least recently used first, for as long as it has too many.
     pub fn take_spare_views(&mut self, id: ArenaId) -> Surplus {
-        Surplus {
-            views: self.take_views(id, self.settings.policy.spare_looks, |books| books.has_too_many_views(id)),
-            ..Surplus::default()
-        }
+        let views = self.take_views(id, self.settings.policy.spare_looks, |books| books.has_too_many_views(id));
+        self.has_evicted_views |= !views.is_empty();
+        Surplus { views, ..Surplus::default() }
     }
 
     fn take_views(&mut self, id: ArenaId, looks: usize, wants_more: impl Fn(&Self) -> bool) -> Vec<View> {
