@@ -12,7 +12,7 @@ fn a_program_written_for_227ea92() -> Result<()> {
     let mut block = pool.alloc(40 << 20, &stream)?;
     block.mark_used_on(&other)?;
     let refused = pool.alloc(40 << 20, &stream);
-    assert!(matches!(refused, Err(Error::OutOfMemory(account)) if matches!(account.cause, Cause::Limit { .. })));
+    assert!(matches!(refused, Err(Error::OutOfMemory(account)) if matches!(account.cause, Cause::Limit)));
     block.free_on(&other)?;
 
     let mut data = Synced::<u32>::new(&HostPool::pinned(&device, &Config::default())?, 1000)?;
