@@ -26,7 +26,7 @@ def layer(x: jax.Array, weights: list[jax.Array]) -> tuple[jax.Array, None]:
     return x + jax.nn.gelu(jax.nn.standardize(x) @ up) @ down, None
 
 
-@jax.jit
+@jax.jit  # type: ignore[untyped-decorator]
 def step(weights: list[jax.Array], x: jax.Array) -> tuple[list[jax.Array], jax.Array]:
     loss, slopes = jax.value_and_grad(lambda weights: jnp.mean(jax.lax.scan(layer, x, weights)[0] ** 2))(weights)
     return [weight - 0.01 * slope for weight, slope in zip(weights, slopes, strict=True)], loss
@@ -52,6 +52,7 @@ def main() -> None:
     sizes = [(WIDTH, 3 * WIDTH), (WIDTH, 4 * WIDTH), (4 * WIDTH, WIDTH)]
     weights = [jax.device_put(random.standard_normal((LAYERS, *size), np.float32) * 0.02) for size in sizes]
     batches = [jax.device_put(random.standard_normal((*shape, WIDTH), np.float32)) for shape in SHAPES]
+    loss: jax.Array = None
 
     def one_round() -> float:
         nonlocal weights, loss
@@ -61,7 +62,6 @@ def main() -> None:
             loss.block_until_ready()
         return (time.perf_counter() - start) / len(batches) * 1000
 
-    loss = None
     one_round()
     with open(sys.argv[1], "a") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
