@@ -1,5 +1,6 @@
 //! The memory behind one side, and the handle that keeps it alive.
 
+use super::forecast::Clock;
 use super::lock::StateLock;
 use super::residents::{Enrolment, Residents};
 use crate::backend::private_copy::PrivateCopy;
@@ -73,6 +74,10 @@ impl Memory {
 
     pub fn is_with(&self, residents: &Residents) -> bool {
         self.enrolment.as_ref().is_some_and(|enrolment| enrolment.is_with(residents))
+    }
+
+    pub fn clock(&self) -> Option<&Clock> {
+        self.enrolment.as_ref().map(Enrolment::clock)
     }
 
     /// The pool that the block is from, on the host as on a device.

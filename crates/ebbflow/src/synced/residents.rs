@@ -2,6 +2,7 @@
 
 use super::Shared;
 use super::allocating::Allocating;
+use super::forecast::Clock;
 use super::lock::StateLock;
 use super::side::Side;
 use super::state::State;
@@ -18,6 +19,7 @@ pub(super) struct Residents {
     /// Whether the pool holds host sides, which the host itself moves and which have nowhere to spill to.
     pub on_host: bool,
     pub allocating: Allocating,
+    pub clock: Clock,
     buffers: Mutex<Slab<Weak<StateLock>>>,
     departures: AtomicU64,
     /// One stream for each direction, so that they overlap each other and the caller's work.
@@ -32,6 +34,10 @@ pub(super) struct Enrolment {
 }
 
 impl Enrolment {
+    pub fn clock(&self) -> &Clock {
+        &self.residents.clock
+    }
+
     pub fn is_with(&self, residents: &Residents) -> bool {
         std::ptr::eq(&*self.residents, residents)
     }
@@ -60,8 +66,10 @@ impl Unguarded<'_> {
 
 impl Residents {
     pub fn of(pool: &Pool, on_host: bool) -> Result<Arc<Self>> {
-        let (device, (allocating, buffers, departures, inbound, outbound)) = (pool.device(), Default::default());
-        pool.reclaimer(|| Self { device: device.clone(), on_host, allocating, buffers, departures, inbound, outbound })
+        pool.reclaimer(|| {
+            let (allocating, clock, buffers, departures, inbound, outbound) = Default::default();
+            Self { device: pool.device().clone(), on_host, allocating, clock, buffers, departures, inbound, outbound }
+        })
     }
 
     pub fn enrol(self: Arc<Self>, buffer: &Weak<StateLock>) -> Enrolment {

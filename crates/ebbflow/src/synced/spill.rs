@@ -1,6 +1,6 @@
 //! Takes unguarded sides off a device that is short of memory, and the hints that steer it.
 
-use super::forecast::{self, Hint};
+use super::forecast::Hint;
 use super::residents::{Residents, Unguarded};
 use super::uses::Frontier;
 use super::{Synced, waiting};
@@ -42,11 +42,11 @@ impl<T: Pod> Synced<T> {
 impl Residents {
     /// Frees the sides that will be needed last, unless all of them together would not be enough.
     pub fn evict(&self, shortage: ToSpill, heir: Option<&Stream>) -> Result<bool> {
-        let (buffers, now) = (self.all(), forecast::now());
+        let (buffers, now) = (self.all(), self.clock.now());
         let weigh = |buffer| {
             let mut each = self.unguarded(buffer)?;
             let bytes = each.side().memory.spillable_bytes()?;
-            Some((Reverse(each.state.forecast.rank(now)), bytes, buffer))
+            Some((Reverse(each.state.forecast.rank(&self.clock, now)), bytes, buffer))
         };
         let mut ranked: Vec<_> = buffers.iter().filter_map(weigh).collect();
         let total: u64 = ranked.iter().map(|(_, bytes, _)| bytes).sum();

@@ -63,7 +63,7 @@ impl State {
             self.make_only_copy(index, span);
         }
         if stream.is_some() {
-            self.forecast.note_use();
+            self.forecast.note_use(self.sides[index].memory.clock());
         }
         let captures = stream.map_or(0, |stream| stream.device().captures_begun());
         Ok(self.leases.insert(Lease {

@@ -45,6 +45,24 @@ fn a_sweep_over_twice_the_limit_keeps_nearly_half() {
     }
 }
 
+#[test]
+fn guards_in_another_pool_do_not_change_what_is_spilled() {
+    on_sim_with("limit=32MiB", |rig| {
+        let uploaded = |noise: usize| {
+            let (all, bystander) = (on_host(rig, 32, 2 * MIB), on_host(rig, 1, KIB));
+            let other = Pool::new(rig.pool.device()).unwrap();
+            for (step, each) in all.iter().cycle().take(4 * all.len()).enumerate() {
+                drop(each.data.read_on(.., &rig.pool, &rig.a).unwrap());
+                for _ in 0..if step % 45 == 44 { noise } else { 0 } {
+                    drop(bystander[0].data.read_on(.., &other, &rig.a).unwrap());
+                }
+            }
+            total(&all, |stats| stats.uploaded_bytes)
+        };
+        assert_eq!(uploaded(0), uploaded(200));
+    });
+}
+
 pub fn changing_sweeps_give_right_results(device: &Device) {
     let pool = Pool::with_config(device, &"limit=24MiB".parse().unwrap()).unwrap();
     let host = HostPool::pinned(device, &Config::default()).unwrap();
