@@ -23,7 +23,7 @@ pub struct Gpu {
     pub(super) configured_limit: Option<Amount>,
     pub(super) counters: [Counter; Library::COUNT],
     pub(super) last_failure: LastFailure,
-    /// The live and held peaks from before they were last reset.
+    /// The live, held and overflow peaks from before they were last reset.
     earlier_peaks: [AtomicU64; 3],
 }
 

@@ -190,7 +190,7 @@ impl Books {
             && !self.holes.fit().is_hemmed_in(hole, self.switches.chores_from)
     }
 
-    /// What [`Books::put_back`] would return for a block of `bytes`.
+    /// If this is false, so is what [`Books::put_back`] would return for a block of `bytes`.
     #[inline(always)]
     pub fn may_have_chores_without(&self, bytes: u64) -> bool {
         self.account.live() - bytes < self.switches.chores_below

@@ -15,8 +15,8 @@ use std::ops::Range;
 /// A run, and its whole pages.
 type Paged = (Run, Range<u64>);
 
-fn total(pieces: &[Piece]) -> u64 {
-    pieces.iter().map(|piece| piece.range.end - piece.range.start).sum()
+fn total<'a>(pieces: impl IntoIterator<Item = &'a Piece>) -> u64 {
+    pieces.into_iter().map(|piece| piece.range.end - piece.range.start).sum()
 }
 
 impl Planner<'_> {
@@ -60,7 +60,7 @@ impl Planner<'_> {
     /// A heap's usable runs that reach a page's edge, those with most in whole pages first.
     fn paged_runs(&self, id: HeapId) -> Vec<Paged> {
         let (books, heap) = (self.books, self.books.arenas.heap(id));
-        let looks = if self.allowed.is_thorough { usize::MAX } else { books.settings.policy.spare_looks };
+        let looks = books.settings.policy.looks(self.allowed.is_thorough);
         let (runs, _) = books.largest_runs(id, self.request.len, &books.usable(id, self.order, Reach::UpTo(0)), looks);
         let paged = runs.into_iter().filter(|run| heap.slot_at(run.start).is_some_and(|(_, slot)| !slot.is_chunk()));
         let mut paged: Vec<_> = paged.filter_map(|run| Some((run, heap.edges_within(run.start..run.end)?))).collect();
@@ -72,7 +72,7 @@ impl Planner<'_> {
     fn old_view(&self, mut runs: Vec<Run>, lacking: u64) -> Option<Placement> {
         let arena = &self.books.arenas[self.request.heap.arena];
         let is_on_host = |piece: &&Piece| arena.class_at(piece.range.start, Class::Large) == Class::Overflow;
-        let on_host = |pieces: &[Piece]| total(&pieces.iter().filter(is_on_host).cloned().collect::<Vec<_>>());
+        let on_host = |pieces: &[Piece]| total(pieces.iter().filter(is_on_host));
         runs.sort_unstable_by_key(|run| run.start);
         let mut windows = arena.views().windows(&runs, self.request.len, 0, |_| None);
         let (view, address, pieces) = windows.find(|(.., pieces)| on_host(pieces) <= lacking + lacking / 16)?;

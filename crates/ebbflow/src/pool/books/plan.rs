@@ -176,7 +176,7 @@ impl Planner<'_> {
         if !allowed.idle_holes {
             usable.leave_out(holes.idle(heap));
         }
-        let looks = if allowed.is_thorough { usize::MAX } else { books.settings.policy.spare_looks };
+        let looks = books.settings.policy.looks(allowed.is_thorough);
         let (runs, are_all) = books.largest_runs(heap, len, &usable, looks);
         // Growing in place extends the run before a vacant range, and needs no second mapping.
         let before = |vacant: Span| holes.fit().left(vacant.node).and_then(|hole| holes.run_at(hole.node, &usable));

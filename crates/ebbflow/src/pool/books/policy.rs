@@ -65,6 +65,11 @@ impl Policy {
         few_lanes: 6,
     };
 
+    /// How many holes a search may pass that it has no use for.
+    pub fn looks(&self, is_thorough: bool) -> usize {
+        if is_thorough { usize::MAX } else { self.spare_looks }
+    }
+
     /// Up to this many held bytes the pool grows rather than gathers, which is quicker and often ends the misses.
     pub fn gather_above(&self, peak_live: u64, slack: u64) -> u64 {
         peak_live.saturating_add((peak_live / 64 + slack).max(4 * MIB))

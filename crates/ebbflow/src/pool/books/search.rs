@@ -4,6 +4,7 @@ use super::Books;
 use super::holes::{Run, Usable};
 use super::ids::HeapId;
 use ebbflow_base::fit::{NodeId, Span};
+use std::ops::Range;
 
 /// Holes that had whole pages in them when all were last looked at, those with most last. Where pages differ in size,
 /// the longest holes may have none.
@@ -11,14 +12,17 @@ use ebbflow_base::fit::{NodeId, Span};
 pub(super) struct Leads(Vec<NodeId>);
 
 impl Books {
-    /// The bytes of a hole that are in whole pages or chunks.
-    fn whole_bytes(&self, heap: HeapId, hole: &Span) -> u64 {
-        self.arenas.heap(heap).edges_within(hole.start..hole.end).map_or(0, |whole| whole.end - whole.start)
+    /// The bytes of a hole or run that are in whole pages or chunks.
+    pub(super) fn whole_bytes(&self, heap: HeapId, range: Range<u64>) -> u64 {
+        self.arenas.heap(heap).edges_within(range).map_or(0, |whole| whole.end - whole.start)
     }
 
     /// Looks at all of a heap's holes once, so that the next misses need not.
     pub fn find_leads(&mut self, heap: HeapId) {
-        let holes = self.holes.all_in(heap, self.settings.granule).map(|it| (self.whole_bytes(heap, &it), it.node));
+        let holes = self
+            .holes
+            .all_in(heap, self.settings.granule)
+            .map(|it| (self.whole_bytes(heap, it.start..it.end), it.node));
         let mut found: Vec<_> = holes.filter(|(bytes, _)| *bytes > 0).collect();
         found.sort_unstable();
         self.leads.0 = found.into_iter().map(|(_, node)| node).collect();
@@ -27,7 +31,7 @@ impl Books {
     /// Drops the best leads for as long as they have been used up.
     pub(super) fn drop_spent_leads(&mut self, heap: HeapId) {
         while let Some(&node) = self.leads.0.last()
-            && self.holes.fit().hole(node).is_none_or(|hole| self.whole_bytes(heap, &hole) == 0)
+            && self.holes.fit().hole(node).is_none_or(|hole| self.whole_bytes(heap, hole.start..hole.end) == 0)
         {
             self.leads.0.pop();
         }
@@ -44,7 +48,7 @@ impl Books {
         let mut look_through = |holes: &mut dyn Iterator<Item = Span>| {
             let (mut found, mut spare) = (0, looks);
             for hole in holes {
-                let whole = if usable.allows(&hole) { self.whole_bytes(heap, &hole) } else { 0 };
+                let whole = if usable.allows(&hole) { self.whole_bytes(heap, hole.start..hole.end) } else { 0 };
                 if whole == 0 || found >= len {
                     are_all &= spare > 0;
                     let Some(fewer) = spare.checked_sub(1) else { break };

@@ -105,7 +105,7 @@ impl Books {
     /// The idle holes with whole slots longer than `above` in them, largest first, each with those slots' range.
     fn whole_slots(&self, id: HeapId, above: u64, is_thorough: bool) -> impl Iterator<Item = (Span, Range<u64>)> {
         let (heap, list) = (self.arenas.heap(id), self.holes.idle(id));
-        let mut spare = if is_thorough { usize::MAX } else { self.settings.policy.spare_looks };
+        let mut spare = self.settings.policy.looks(is_thorough);
         let holes =
             heap.shortest_above(above).into_iter().flat_map(move |len| self.holes.fit().largest_holes(list, len));
         let wholes =
@@ -123,8 +123,7 @@ impl Books {
             let everything: Usable = self.holes.lists_of(id).map(|list| (list, u64::MAX)).collect();
             let (runs, _) =
                 self.largest_runs(id, bytes.max(self.settings.granule), &everything, self.settings.policy.spare_looks);
-            let wholes = runs.iter().filter_map(|run| self.arenas.heap(id).edges_within(run.start..run.end));
-            wholes.map(|whole| whole.end - whole.start).sum()
+            runs.iter().map(|run| self.whole_bytes(id, run.start..run.end)).sum()
         };
         self.heaps(which, false).into_iter().map(whole_bytes).sum::<u64>() >= bytes.max(1)
     }

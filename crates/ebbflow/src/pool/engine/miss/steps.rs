@@ -116,8 +116,9 @@ impl Miss<'_> {
                 (address, Some(view))
             }
         };
+        let before = books.account().overflow();
         let location = books.add_block(request, known, (nodes[0], address), view.map(|view| (view, nodes)));
-        let overflow = (books.overflow_of(&location) > 0).then(|| books.account().overflow());
+        let overflow = Some(books.account().overflow()).filter(|&total| total > before);
         drop(books);
         let mut block = self.block_at(location);
         if let Some(total) = overflow {
