@@ -3,7 +3,7 @@
 
 use super::Pool;
 use crate::backend::stream::StreamKey;
-use crate::pool::books::{Heaps, MAIN_ARENA, Scope, Settings};
+use crate::pool::books::{MAIN_ARENA, Settings};
 use crate::pool::engine::{Holdback, Mark, MoveLock, Observer, Reclaimer, Spares, Wanted};
 use crate::pool::pack::{self, Movable, MoveBudget};
 use crate::pool::share::{Export, Whereabouts};
@@ -46,6 +46,10 @@ impl Pool {
     /// Live bytes that have the device's memory behind them.
     pub(crate) fn resident_bytes(&self) -> u64 {
         self.engine().map_or(0, |engine| engine.lock().resident_live())
+    }
+
+    pub(crate) fn pages_remapped(&self) -> u64 {
+        self.engine().map_or(0, |engine| engine.lock().account().counts().pages_remapped)
     }
 
     /// A block that is wholly on the device, unless that would take relief.
@@ -101,10 +105,7 @@ impl Pool {
     pub(crate) fn release_spare(&self) -> Result<u64> {
         let engine = self.engine()?;
         engine.wait_for_all_frees()?;
-        engine.poll(Scope::Everything)?;
-        let reserve = engine.lock().account().reserve();
-        let released = engine.release(Heaps::All, engine.tally().held().saturating_sub(reserve));
-        engine.device().retry_leftovers().map(|()| released)
+        engine.release_spare()
     }
 
     /// For work that the program has not asked for: see `Engine::refuse_unannounced_capture`.

@@ -3,7 +3,7 @@
 //! With a handle it could be the one to drop the last. The program's own drop would then return with memory still held
 //! and the driver still in use, although the program may go on to destroy its streams or its context.
 
-use crate::pool::books::{Heaps, Scope};
+use crate::pool::books::Scope;
 use crate::pool::engine::Engine;
 use crate::sync::{Arc, Mutex, Weak, lock};
 use crate::{Device, Result};
@@ -72,12 +72,8 @@ impl Visit<'_> {
             engine.refuse_unannounced_capture()?;
         }
         engine.fence_outstanding(Scope::Everything, true)?;
-        engine.poll(Scope::Everything)?;
-        let books = engine.lock();
-        let (is_idle, reserve) = (books.outstanding(Scope::Everything).is_empty(), books.account().reserve());
-        drop(books);
-        engine.release(Heaps::All, engine.tally().held().saturating_sub(reserve));
-        engine.device().retry_leftovers()?;
+        engine.release_spare()?;
+        let is_idle = engine.lock().outstanding(Scope::Everything).is_empty();
         Ok(is_idle && !was_capturing && !engine.device().is_capturing())
     }
 }

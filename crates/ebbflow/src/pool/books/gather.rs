@@ -14,18 +14,29 @@ use super::holes::{Piece, Run};
 use std::cmp::Reverse;
 use std::ops::Range;
 
-struct Candidate<'a> {
-    run: &'a Run,
+/// A run that reaches a page's edge, and so can be part of a view.
+#[derive(Clone)]
+pub(super) struct Candidate {
+    pub run: Run,
     /// Its whole pages.
-    whole: Range<u64>,
+    pub whole: Range<u64>,
 }
 
-impl Candidate<'_> {
-    fn whole_len(&self) -> u64 {
+impl Candidate {
+    /// Those among `runs`, with most in whole pages first.
+    pub fn among(heap: &Heap, runs: &[Run]) -> Vec<Self> {
+        let paged = runs.iter().filter(|run| heap.slot_at(run.start).is_some_and(|(_, slot)| !slot.is_chunk()));
+        let mut candidates: Vec<Self> =
+            paged.filter_map(|&run| Some(Self { run, whole: heap.edges_within(run.start..run.end)? })).collect();
+        candidates.sort_by_key(|candidate| Reverse(candidate.whole_len()));
+        candidates
+    }
+
+    pub fn whole_len(&self) -> u64 {
         self.whole.end - self.whole.start
     }
 
-    fn front_scrap(&self) -> u64 {
+    pub fn front_scrap(&self) -> u64 {
         self.whole.start - self.run.start
     }
 
@@ -37,11 +48,8 @@ impl Candidate<'_> {
 /// Pieces that add up to `len`, or else how many bytes of new pages would make that possible. No single run is
 /// long enough.
 pub(super) fn gather(heap: &Heap, runs: &[Run], len: u64) -> Result<Vec<Piece>, u64> {
-    let paged = runs.iter().filter(|run| heap.slot_at(run.start).is_some_and(|(_, slot)| !slot.is_chunk()));
-    let mut rest: Vec<Candidate> =
-        paged.filter_map(|run| Some(Candidate { run, whole: heap.edges_within(run.start..run.end)? })).collect();
-    rest.sort_by_key(|candidate| Reverse(candidate.whole_len()));
-    let Some((head, tail)) = best_ends(&rest) else {
+    let mut rest = Candidate::among(heap, runs);
+    let (Some(head), Some(tail)) = best_ends(&rest) else {
         return Err(len - rest.first().map_or(0, |only| only.whole.end - only.run.start));
     };
     let capacity =
@@ -51,12 +59,12 @@ pub(super) fn gather(heap: &Heap, runs: &[Run], len: u64) -> Result<Vec<Piece>, 
     }
     let last_resort = rest[tail].run.start;
     let head = rest.remove(head);
-    let mut pieces = vec![Piece::of(head.run, head.run.start..head.whole.end)];
+    let mut pieces = vec![Piece::of(&head.run, head.run.start..head.whole.end)];
     let mut missing = len - (head.whole.end - head.run.start);
     loop {
         let as_tail = |candidate: &&Candidate| candidate.run.end - candidate.whole.start;
         if let Some(tail) = rest.iter().filter(|candidate| as_tail(candidate) >= missing).min_by_key(as_tail) {
-            pieces.push(Piece::of(tail.run, tail.whole.start..tail.whole.start + missing));
+            pieces.push(Piece::of(&tail.run, tail.whole.start..tail.whole.start + missing));
             pieces.retain(|piece| !piece.range.is_empty());
             return Ok(pieces);
         }
@@ -65,20 +73,18 @@ pub(super) fn gather(heap: &Heap, runs: &[Run], len: u64) -> Result<Vec<Piece>, 
         };
         let middle = rest.remove(next);
         missing -= middle.whole_len();
-        pieces.push(Piece::of(middle.run, middle.whole));
+        pieces.push(Piece::of(&middle.run, middle.whole));
     }
 }
 
-/// The two different candidates that put the most scrap to use as head and tail.
-fn best_ends(candidates: &[Candidate]) -> Option<(usize, usize)> {
-    let best = |scrap: &dyn Fn(&Candidate) -> u64, except: Option<usize>| {
-        (0..candidates.len())
-            .filter(|&index| Some(index) != except)
-            .min_by_key(|&index| Reverse(scrap(&candidates[index])))
+/// The head and the tail that put the most scrap to use. One candidate cannot be both, so it goes where it adds more.
+pub(super) fn best_ends(candidates: &[Candidate]) -> (Option<usize>, Option<usize>) {
+    let (front, back) = (|at: usize| candidates[at].front_scrap(), |at: usize| candidates[at].back_scrap());
+    let best = |scrap: &dyn Fn(usize) -> u64, except: Option<usize>| {
+        (0..candidates.len()).filter(|&at| Some(at) != except).min_by_key(|&at| Reverse(scrap(at)))
     };
-    let (front, back) = (|c: &Candidate| c.front_scrap(), |c: &Candidate| c.back_scrap());
-    let (head, tail) = (best(&front, None)?, best(&back, None)?);
-    [(best(&front, Some(tail))?, tail), (head, best(&back, Some(head))?)]
-        .into_iter()
-        .max_by_key(|&(head, tail)| front(&candidates[head]) + back(&candidates[tail]))
+    let (head, tail) = (best(&front, None), best(&back, None));
+    std::cmp::max_by_key((best(&front, tail), tail), (head, best(&back, head)), |(head, tail)| {
+        head.map_or(0, front) + tail.map_or(0, back)
+    })
 }

@@ -5,15 +5,12 @@
 //!           `-- device -----'`-- host --'
 //! ```
 
+use super::gather::{Candidate, best_ends};
 use super::holes::{Piece, Run};
 use super::ids::{Class, HeapId};
 use super::ordering::Reach;
 use super::plan::{Placement, Planner, Step};
 use std::cmp::Reverse;
-use std::ops::Range;
-
-/// A run, and its whole pages.
-type Paged = (Run, Range<u64>);
 
 fn total<'a>(pieces: impl IntoIterator<Item = &'a Piece>) -> u64 {
     pieces.into_iter().map(|piece| piece.range.end - piece.range.start).sum()
@@ -32,7 +29,7 @@ impl Planner<'_> {
         if self.request.heap.class == Class::Small || !self.allowed.new_views {
             return on_host.plan();
         }
-        let (device_runs, host_runs) = (self.paged_runs(self.request.heap), self.paged_runs(on_host.request.heap));
+        let (device_runs, host_runs) = (self.candidates(self.request.heap), self.candidates(on_host.request.heap));
         match self.split(&on_host, &device_runs, &host_runs) {
             Step::Short(short) => {
                 self.scrape(&on_host, [device_runs, host_runs].concat()).unwrap_or(Step::Short(short))
@@ -46,15 +43,15 @@ impl Planner<'_> {
         self.allowance - self.allowance % self.books.settings.granule
     }
 
-    fn split(&self, on_host: &Planner<'_>, device_runs: &[Paged], host_runs: &[Paged]) -> Step {
+    fn split(&self, on_host: &Planner<'_>, device_runs: &[Candidate], host_runs: &[Candidate]) -> Step {
         let (len, granule, growth) = (self.request.len, self.books.settings.granule, self.growth());
         let mut pieces = leading(device_runs);
         let Some(lacking) = len.checked_sub(total(&pieces) + growth).filter(|&lacking| lacking > 0) else {
             return on_host.plan();
         };
         let mut on_hand = 0;
-        let host_part: Vec<Piece> = (host_runs.iter().filter(|(_, whole)| !whole.is_empty()))
-            .map_while(|(run, whole)| {
+        let host_part: Vec<Piece> = (host_runs.iter().filter(|it| !it.whole.is_empty()))
+            .map_while(|Candidate { run, whole }| {
                 let part = (whole.end - whole.start).min(lacking - on_hand);
                 on_hand += part;
                 (part > 0).then(|| Piece::of(run, whole.start..whole.start + part))
@@ -68,26 +65,15 @@ impl Planner<'_> {
             return self.grow_anywhere(self.pages_for(growth, growth));
         }
         pieces.extend(host_part);
-        let runs = device_runs.iter().chain(host_runs).map(|(run, _)| *run).collect();
+        let runs = device_runs.iter().chain(host_runs).map(|it| it.run).collect();
         Step::Place(self.old_view(runs, lacking).unwrap_or(Placement::NewView(pieces)))
     }
 
     /// For when the host's cap is reached: the longest scraps of either memory at both ends, and all pages in between.
-    fn scrape(&self, on_host: &Planner<'_>, mut runs: Vec<Paged>) -> Option<Step> {
-        let head = |(run, whole): &Paged| whole.start - run.start;
-        let tail = |(run, whole): &Paged| run.end - whole.end;
-        let longest = |scrap: &dyn Fn(&Paged) -> u64, but| {
-            (0..runs.len()).filter(|&at| Some(at) != but).max_by_key(|&at| scrap(&runs[at]))
-        };
-        // One run cannot be both ends, so it goes where it adds more.
-        let (first, last) = (longest(&head, None), longest(&tail, None));
-        let ends = [(first, longest(&tail, first)), (longest(&head, last), last)];
-        let scraps = |(first, last): &(Option<usize>, Option<usize>)| {
-            first.map_or(0, |at| head(&runs[at])) + last.map_or(0, |at| tail(&runs[at]))
-        };
-        let last = ends.into_iter().max_by_key(scraps)?.1.map(|at| runs.remove(at));
+    fn scrape(&self, on_host: &Planner<'_>, mut runs: Vec<Candidate>) -> Option<Step> {
+        let last = best_ends(&runs).1.map(|at| runs.remove(at));
         let mut pieces = leading(&runs);
-        pieces.extend(last.map(|(run, whole)| Piece::of(&run, whole.start..run.end)));
+        pieces.extend(last.map(|Candidate { run, whole }| Piece::of(&run, whole.start..run.end)));
 
         let mut lacking = self.request.len;
         pieces.retain_mut(|piece| {
@@ -103,15 +89,12 @@ impl Planner<'_> {
         }
     }
 
-    /// A heap's usable runs that reach a page's edge, those with most in whole pages first.
-    fn paged_runs(&self, id: HeapId) -> Vec<Paged> {
+    /// Of a heap's usable runs.
+    fn candidates(&self, id: HeapId) -> Vec<Candidate> {
         let (books, heap) = (self.books, self.books.arenas.heap(id));
         let looks = books.settings.policy.looks(self.allowed.is_thorough);
         let (runs, _) = books.largest_runs(id, self.request.len, &books.usable(id, self.order, Reach::UpTo(0)), looks);
-        let paged = runs.into_iter().filter(|run| heap.slot_at(run.start).is_some_and(|(_, slot)| !slot.is_chunk()));
-        let mut paged: Vec<_> = paged.filter_map(|run| Some((run, heap.edges_within(run.start..run.end)?))).collect();
-        paged.sort_by_key(|(_, whole)| Reverse(whole.end - whole.start));
-        paged
+        Candidate::among(heap, &runs)
     }
 
     /// A place in a view that is mapped already, and puts little more than is `lacking` on the host.
@@ -127,10 +110,10 @@ impl Planner<'_> {
 }
 
 /// All that can come before another page in a view: the longest scrap that ends at a page's edge, and all whole pages.
-fn leading(runs: &[Paged]) -> Vec<Piece> {
-    let Some((head, whole)) = runs.iter().min_by_key(|(run, whole)| Reverse(whole.start - run.start)) else {
+fn leading(runs: &[Candidate]) -> Vec<Piece> {
+    let Some(Candidate { run: head, whole }) = runs.iter().min_by_key(|it| Reverse(it.front_scrap())) else {
         return Vec::new();
     };
-    let rest = runs.iter().filter(|(run, _)| run.start != head.start).map(|(run, whole)| Piece::of(run, whole.clone()));
+    let rest = runs.iter().filter(|it| it.run.start != head.start).map(|it| Piece::of(&it.run, it.whole.clone()));
     std::iter::once(Piece::of(head, head.start..whole.end)).chain(rest).filter(|it| !it.range.is_empty()).collect()
 }

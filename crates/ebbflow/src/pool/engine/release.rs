@@ -16,6 +16,14 @@ impl Engine {
         self.release_memory(&self.remapping(), Idle::new(which, wanted))
     }
 
+    /// Releases all that has turned out idle, down to the reserve. Returns how many bytes went.
+    pub fn release_spare(&self) -> Result<u64> {
+        self.poll(Scope::Everything)?;
+        let reserve = self.lock().account().reserve();
+        let released = self.release(Heaps::All, self.tally.held().saturating_sub(reserve));
+        self.device.retry_leftovers().map(|()| released)
+    }
+
     /// Releases the idle pages that are too large for the room that is left, before small blocks pin them. The pool
     /// grows back in smaller ones. Returns how many bytes went.
     pub fn release_large_pages(&self) -> u64 {

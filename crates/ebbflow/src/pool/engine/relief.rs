@@ -61,7 +61,7 @@ pub(in crate::pool) struct Round {
     /// Whether chunks that it could have released had to stay.
     pub(super) chunks_stayed: bool,
     pub(super) urgency: Urgency,
-    pub(super) is_thorough: bool,
+    takes_no_relief: bool,
     /// Whether all else has failed, so that host pages may be used. Later rounds inherit that.
     pub(super) overflows: bool,
     /// The clock when it first polled. It waits for no later free, or other threads could keep it waiting for ever.
@@ -70,9 +70,14 @@ pub(in crate::pool) struct Round {
 }
 
 impl Round {
-    /// For a need that takes no relief. It looks at every hole, so that equal holes lead to equal choices.
+    /// For a need that takes no relief.
     pub(super) fn only(device_cap: Option<u64>) -> Self {
-        Self { device_cap, is_thorough: true, ..Self::default() }
+        Self { device_cap, takes_no_relief: true, ..Self::default() }
+    }
+
+    /// Whether to look at every hole. A need with no other round does, so that equal holes lead to equal choices.
+    pub(super) fn is_thorough(&self) -> bool {
+        self.takes_no_relief || self.has_polled()
     }
 
     /// Whether every free has been fenced, if it can be.

@@ -224,7 +224,7 @@ impl<'a> Miss<'a> {
             idle_holes: remedy.takes_idle,
             old_views,
             new_views: old_views && remedy.maps_views,
-            is_thorough: round.is_thorough || round.has_polled(),
+            is_thorough: round.is_thorough(),
             is_frugal: round.was_refused,
             splits_any_chunk: round.chunks_stayed || round.urgency >= Urgency::Pressed,
             is_generous: round.chunks_stayed,
