@@ -66,6 +66,18 @@ pub struct Use {
     pub writes: bool,
 }
 
+/// What to bring back to the device. Each number is from [`Offloader::follow`].
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub enum Recall {
+    /// All buffers, if everything fits now.
+    All,
+    /// One, if everything fits now.
+    IfAllFits(u64),
+    /// One, for which others may have to leave.
+    MakingRoom(u64),
+}
+
 /// Some work that the framework is queueing. Its buffers stay where they are until this is dropped.
 pub struct Operation {
     offloader: Arc<Offloader>,
@@ -144,11 +156,10 @@ impl Offloader {
         Ticket { id, link, offloader: self.clone() }
     }
 
-    /// Brings one buffer back, or with `None` all, if everything fits now or it `makes_room` by moving others. It is
-    /// for those that are about to be kept, which would else be left on the host for good. Blocks the host until any
-    /// stream may use them.
-    pub fn recall(&self, id: Option<u64>, makes_room: bool) {
-        self.lock().recall(id, makes_room);
+    /// Brings back buffers that are about to be kept, which would else be left on the host for good. Blocks the host
+    /// until any stream may use them.
+    pub fn recall(&self, which: Recall) {
+        self.lock().recall(which);
     }
 
     /// Starts an operation on `stream`, and fetches its inputs. Equal `name`s stand for the same kind of work. Nothing

@@ -1,9 +1,9 @@
 //! Carries out the plan, and makes room at once where there is none or it was wrong.
 
-use super::Use;
 use super::buffer::{Buffer, Refusal};
 use super::state::{State, Work};
-use crate::spill::{Id, Plan, Standing};
+use super::{Recall, Use};
+use crate::spill::{Excess, Id, Plan, Standing};
 use crate::{Block, Result, Stream};
 use std::collections::BTreeSet;
 
@@ -71,8 +71,8 @@ impl State {
         }
     }
 
-    /// Brings the buffers that one operation has just claimed to the device, until there is no room. One that is too
-    /// large for the device updates in place what it finds away, as the plan expects.
+    /// Brings the buffers that one operation has just claimed to the device, until there is no room, except those that
+    /// it is to use in place.
     pub fn fetch_for_use(&mut self, claimed: &[Id], uses: &[Use]) {
         let mut is_away = |id: &&Id| self.buffers.get_mut(id).is_some_and(|it| it.is_away() && it.can_move(1));
         let mut away: Vec<Id> = claimed.iter().filter(&mut is_away).copied().collect();
@@ -80,8 +80,8 @@ impl State {
             return;
         }
         let bytes: u64 = claimed.iter().filter_map(|id| self.buffers.get(id)).map(|buffer| buffer.bytes).sum();
-        let is_too_large = self.rest() + bytes > self.room.for_planning();
-        let in_place: BTreeSet<Id> = uses.iter().filter(|it| is_too_large && it.writes).map(|it| it.id).collect();
+        let excess = Excess::of(self.rest() + bytes, self.room.for_planning());
+        let in_place: BTreeSet<Id> = uses.iter().filter(|it| excess.leaves_away(it.writes)).map(|it| it.id).collect();
         let mut has_room = true;
         // All transfers start before the stream waits for any, so that the two directions overlap.
         away.retain(|&id| {
@@ -94,11 +94,19 @@ impl State {
         away.into_iter().for_each(|id| _ = self.swap(id));
     }
 
-    /// Returns whether the buffer is on the device, or with `None` whether all are.
-    pub fn bring_back(&mut self, only: Option<Id>, makes_room: bool) -> bool {
-        let victims = if makes_room { Victims::Any } else { Victims::None };
-        let chosen = self.buffers.range(only.unwrap_or(0)..=only.unwrap_or(Id::MAX));
-        let away: Vec<Id> = chosen.filter(|(_, buffer)| buffer.is_away()).map(|(&id, _)| id).collect();
+    /// The buffers in question that are away.
+    fn away(&self, which: Recall) -> Vec<Id> {
+        let ids = match which {
+            Recall::All => 0..=Id::MAX,
+            Recall::IfAllFits(id) | Recall::MakingRoom(id) => id..=id,
+        };
+        self.buffers.range(ids).filter(|(_, buffer)| buffer.is_away()).map(|(&id, _)| id).collect()
+    }
+
+    /// Returns whether all the buffers in question are on the device.
+    pub fn bring_back(&mut self, which: Recall) -> bool {
+        let victims = if matches!(which, Recall::MakingRoom(_)) { Victims::Any } else { Victims::None };
+        let away = self.away(which);
         let mut is_back = |id| {
             let Some(buffer) = self.buffers.get_mut(&id) else { return true };
             buffer.can_move(0) && (buffer.has_copy() || self.fetch(id, victims)) && self.swap(id)
@@ -106,10 +114,12 @@ impl State {
         away.into_iter().filter(|&id| !is_back(id)).count() == 0
     }
 
-    pub fn recall(&mut self, only: Option<Id>, makes_room: bool) {
-        let is_away = only.is_none_or(|id| self.buffers.get(&id).is_some_and(Buffer::is_away));
-        if is_away && self.notice_captures() && (makes_room || self.room.could_hold(self.demand())) {
-            self.bring_back(only, makes_room);
+    pub fn recall(&mut self, which: Recall) {
+        // With all, the wait is for earlier fetches too.
+        let is_needed = matches!(which, Recall::All) || !self.away(which).is_empty();
+        let makes_room = matches!(which, Recall::MakingRoom(_));
+        if is_needed && self.notice_captures() && (makes_room || self.room.could_hold(self.demand())) {
+            self.bring_back(which);
             // A device that cannot be waited for runs nothing more.
             let _ = self.streams.as_ref().map(|streams| streams[IN].synchronize());
         }
@@ -165,13 +175,13 @@ impl State {
         if self.exchanges.is_due(self.script.now()) {
             self.exchanges.note(self.script.now(), self.pool.release_small_pages()?, bytes);
         }
-        let before = self.pool.stats().pages_remapped;
+        let before = self.pool.pages_remapped();
         let block = if is_copy {
             self.pool.alloc_copy(bytes, stream, false)
         } else {
             self.pool.alloc_on_device(bytes, stream)
         }?;
-        let pages = self.pool.stats().pages_remapped - before;
+        let pages = self.pool.pages_remapped() - before;
         if pages > 0
             && let Some((plan, period)) = self.plan.as_ref().zip(self.script.period())
             && self.script.now() - self.last_short < period

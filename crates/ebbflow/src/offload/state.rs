@@ -2,7 +2,7 @@
 
 use super::audience::Audience;
 use super::buffer::{Buffer, Link};
-use super::{Holder, Offloading, Use};
+use super::{Holder, Offloading, Recall, Use};
 use crate::backend::CaptureState;
 use crate::spill::{Exchanges, Id, Plan, Room, Script, Time};
 use crate::sync::Arc;
@@ -212,7 +212,7 @@ impl State {
     /// Returns whether all are back. If not, they are tried again after another calm.
     fn end_calm(&mut self) -> bool {
         self.last_short = self.script.now();
-        self.bring_back(None, false)
+        self.bring_back(Recall::All)
     }
 
     pub fn add_uses(&mut self, work: &mut Work, uses: &[Use]) {

@@ -25,7 +25,7 @@ mod streams;
 mod tags;
 mod unforked;
 
-pub use crate::offload::{Holder, Offloader, Offloading, Operation, Ticket, Use};
+pub use crate::offload::{Holder, Offloader, Offloading, Operation, Recall, Ticket, Use};
 pub use caps::{Source, configure, set_cap};
 pub use gpus::{Gpu, chosen_gpus, current_gpu, has_gpu, open_gpus, simulate, trim};
 pub use graphs::{Announcement, catch_up};

@@ -1,5 +1,6 @@
 //! Plays the script's window forward: how much memory each operation will need, and when each buffer will lie unused.
 
+use super::room::Excess;
 use super::script::{Id, Life, Script, Time};
 use rustc_hash::FxHashMap;
 
@@ -76,18 +77,14 @@ impl Part {
     }
 }
 
-/// Drops the uses that an operation will make on the host, because it needs `excess` bytes more than the device has.
-///
-/// Those are of the buffers that have lain unused for longest, which would only push out the others. And they are of
-/// all that it updates and finds away: an update crosses the link once, as a move would, and leaves the holes alone.
-fn leave_in_place(uses: &mut Vec<(usize, bool)>, parts: &[Part], mut excess: u64) {
-    if excess == 0 {
-        return;
-    }
-    let is_updated_away = |&(at, writes): &(usize, bool)| writes && parts[at].gap.is_away;
-    uses.sort_by_key(|it| (is_updated_away(it), parts[it.0].gap.length as i64 - parts[it.0].gap.from as i64));
-    while let Some((at, _)) = uses.pop_if(|it| excess > 0 || is_updated_away(it)) {
-        excess = excess.saturating_sub(parts[at].gap.bytes);
+/// Drops the uses that an operation will make on the host: those that its `excess` leaves away, and then those of the
+/// buffers that have lain unused for longest, which would only push out the others.
+fn leave_in_place(uses: &mut Vec<(usize, bool)>, parts: &[Part], excess: Excess) {
+    let Excess(mut left @ 1..) = excess else { return };
+    let stays_away = |&(at, writes): &(usize, bool)| parts[at].gap.is_away && excess.leaves_away(writes);
+    uses.sort_by_key(|it| (stays_away(it), parts[it.0].gap.length as i64 - parts[it.0].gap.from as i64));
+    while let Some((at, _)) = uses.pop_if(|it| left > 0 || stays_away(it)) {
+        left = left.saturating_sub(parts[at].gap.bytes);
     }
 }
 
@@ -132,7 +129,7 @@ impl Outlook {
                 parts[at].is_written |= writes;
                 done += parts[at].gap.bytes;
             }
-            leave_in_place(&mut uses, &parts, (rest + done - work[index]).saturating_sub(room));
+            leave_in_place(&mut uses, &parts, Excess::of(rest + done - work[index], room));
             for &(at, _) in &uses {
                 gaps.extend(parts[at].end_gap(index, true).map(|gap| (at, gap)));
                 parts[at].first_use.get_or_insert(index);

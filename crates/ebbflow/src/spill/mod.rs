@@ -13,5 +13,5 @@ mod script;
 pub use pages::Exchanges;
 pub use plan::{Plan, Standing};
 pub use rhythm::Rhythm;
-pub use room::Room;
+pub use room::{Excess, Room};
 pub use script::{Id, Script, Time};

@@ -45,3 +45,19 @@ impl Room {
         self.capacity - (self.stranded + self.capacity / 64).min(self.capacity)
     }
 }
+
+/// The bytes by which one operation's own needs are more than the room.
+#[derive(Clone, Copy)]
+pub struct Excess(pub(super) u64);
+
+impl Excess {
+    pub fn of(needs: u64, room: u64) -> Self {
+        Self(needs.saturating_sub(room))
+    }
+
+    /// Whether a buffer that is away stays there for the operation. One that is too large updates in place: that crosses
+    /// the link once, as a move would, and leaves the holes alone.
+    pub fn leaves_away(self, writes: bool) -> bool {
+        self.0 > 0 && writes
+    }
+}

@@ -4,6 +4,7 @@ use crate::framework::{Framework, Op, Tensor};
 use crate::programs::*;
 use crate::{with, with_device};
 use ebbflow::Error;
+use ebbflow::runtime::Recall;
 use ebbflow::sim::{Failure, SimConfig};
 
 const SMALL_CARD: &str = "limit=128MiB,overflow=1GiB";
@@ -59,11 +60,11 @@ fn what_is_about_to_be_kept_comes_back_only_if_everything_fits() {
     with(SMALL_CARD, |framework| {
         let mut weights = churned(framework);
         press(framework);
-        framework.offloader.recall(None, false);
+        framework.offloader.recall(Recall::All);
         assert!(weights.iter().filter(|weight| weight.is_away()).count() > 8);
         weights.retain(Tensor::is_away);
         weights.truncate(7);
-        framework.offloader.recall(None, false);
+        framework.offloader.recall(Recall::All);
         assert!(!weights.iter().any(Tensor::is_away));
         let other = Framework::stream(framework.sim);
         weights.iter().for_each(|weight| weight.read_unseen(framework.sim, Some(&other)));
@@ -76,7 +77,7 @@ fn what_has_to_be_on_the_device_comes_back_at_the_cost_of_others() {
     with(SMALL_CARD, |framework| {
         let weights = churned(framework);
         let away = weights.iter().find(|weight| weight.is_away()).unwrap();
-        framework.offloader.recall(away.id(), true);
+        framework.offloader.recall(Recall::MakingRoom(away.id().unwrap()));
         assert!(!away.is_away());
     });
 }

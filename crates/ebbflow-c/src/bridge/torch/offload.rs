@@ -3,7 +3,7 @@
 
 use super::table::{Address, Front, RawStream, Request, Start, Status};
 use super::{Lease, Users, guarded, lease_of};
-use ebbflow::runtime::{self, Gpu, Library, Operation, Use};
+use ebbflow::runtime::{self, Gpu, Library, Operation, Recall, Use};
 use ebbflow::{Block, Config};
 use std::mem::MaybeUninit;
 use std::sync::OnceLock;
@@ -92,10 +92,11 @@ pub extern "C" fn keep(lease: &mut Lease) {
 /// With no lease it recalls all. The offloader may ask for the lease again, so this keeps no reference to it.
 pub extern "C" fn recall(device: u32, lease: *const Lease, makes_room: bool) {
     guarded(|| {
+        let one = if makes_room { Recall::MakingRoom } else { Recall::IfAllFits };
         // SAFETY: the caller keeps the lease alive.
-        let id = unsafe { lease.as_ref() }.map(|lease| Some(lease.users.as_ref()?.ticket.as_ref()?.id()));
-        let gpu = Gpu::if_open(device).filter(|_| id != Some(None));
-        gpu.inspect(|gpu| gpu.offloader.recall(id.flatten(), makes_room));
+        let lease = unsafe { lease.as_ref() };
+        let which = lease.map_or(Some(Recall::All), |lease| Some(one(lease.users.as_ref()?.ticket.as_ref()?.id())));
+        Gpu::if_open(device).zip(which).inspect(|(gpu, which)| gpu.offloader.recall(*which));
         Ok(())
     });
 }
