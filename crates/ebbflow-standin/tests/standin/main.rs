@@ -4,4 +4,5 @@ mod driver;
 mod failures;
 mod quirks;
 mod rules;
+mod runtime;
 mod threads;

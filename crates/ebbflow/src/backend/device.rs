@@ -1,6 +1,6 @@
 //! The handle through which every driver call goes.
 
-use super::fence::GraphLife;
+use super::captures::{GraphLife, Notice};
 use super::memory::Tally;
 use super::staging::Staging;
 use super::stream::WeakStream;
@@ -96,6 +96,8 @@ pub(super) struct Shared {
     pub page_features: Mutex<PageFeatures>,
     /// Announced captures.
     pub captures: AtomicUsize,
+    /// Those of them that end by themselves.
+    pub witnessed: Mutex<Vec<Weak<Notice>>>,
     /// Held while fencing all streams, so that no capture is announced meanwhile.
     pub announcing: Mutex<()>,
     /// Shared while a chunk is freed or unpinned, which an announcement waits for.
@@ -141,6 +143,7 @@ impl Device {
             spare_events: Mutex::default(),
             page_features: Mutex::new(backend.paging().map(|paging| paging.features()).unwrap_or_default()),
             captures: AtomicUsize::new(0),
+            witnessed: Mutex::default(),
             announcing: Mutex::new(()),
             freeing_chunks: RwLock::new(()),
             watched_streams: Mutex::default(),

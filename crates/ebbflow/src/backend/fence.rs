@@ -1,12 +1,12 @@
-//! Points in a stream, and the care that graph capture needs around them.
+//! Points in a stream, and recording them without ruining a graph capture.
 
-use super::stream::{StreamKey, WeakStream};
+use super::stream::StreamKey;
 use super::{CaptureState, RawEvent, RawStream, lock};
 use crate::{Device, DeviceKind, Error, Result};
 use std::fmt;
 use std::ops::Range;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 /// Whether the host may be blocked.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -100,20 +100,6 @@ impl fmt::Debug for Fence {
     }
 }
 
-/// Alive for as long as a graph may be launched.
-pub(crate) type GraphLife = Weak<dyn Send + Sync>;
-
-/// While one of these exists, no call that would ruin a capture is made on the device.
-pub(crate) struct CaptureNotice(Device);
-
-impl Drop for CaptureNotice {
-    fn drop(&mut self) {
-        if self.0.check_process().is_ok() {
-            self.0.shared.captures.fetch_sub(1, SeqCst);
-        }
-    }
-}
-
 impl Device {
     fn record(&self, stream: Option<RawStream>) -> Result<Fence> {
         let spare = lock(&self.shared.spare_events).pop();
@@ -185,67 +171,5 @@ impl Device {
     /// Whether a fence on all streams can be had without blocking, as far as is known.
     pub(crate) fn can_mark_all_streams(&self) -> bool {
         !self.shared.cannot_mark_all.load(Relaxed)
-    }
-
-    /// Has `stream` asked, before each fence on all streams, whether it is capturing.
-    pub(super) fn watch_for_captures(&self, stream: WeakStream) {
-        if self.check_process().is_ok() {
-            let mut watched = lock(&self.shared.watched_streams);
-            watched.retain(WeakStream::is_alive);
-            watched.push(stream);
-        }
-    }
-
-    fn sees_a_capture(&self) -> Result<bool> {
-        let watched: Vec<_> = lock(&self.shared.watched_streams).iter().filter_map(WeakStream::upgrade).collect();
-        watched
-            .iter()
-            .try_fold(self.is_capturing(), |sees, stream| Ok(sees || stream.capture_state(self)? != CaptureState::None))
-    }
-
-    pub(crate) fn captures_begun(&self) -> u64 {
-        self.shared.captures_begun.load(Relaxed)
-    }
-
-    /// The graphs of the captures after the first `begun`.
-    pub(crate) fn graphs_since(&self, begun: u64) -> Vec<GraphLife> {
-        if self.captures_begun() == begun || self.check_process().is_err() {
-            return Vec::new();
-        }
-        lock(&self.shared.graphs).iter().filter(|(number, _)| *number >= begun).map(|(_, life)| life.clone()).collect()
-    }
-
-    pub(crate) fn announce_capture(&self, life: GraphLife) -> CaptureNotice {
-        let mut graphs = lock(&self.shared.graphs);
-        graphs.retain(|(_, other)| other.strong_count() > 0 && !other.ptr_eq(&life));
-        graphs.push((self.shared.captures_begun.fetch_add(1, Relaxed), life));
-        drop(graphs);
-        let announcing = lock(&self.shared.announcing);
-        self.shared.captures.fetch_add(1, SeqCst);
-        drop(announcing);
-        drop(self.shared.freeing_chunks.write());
-        self.tenants().iter().for_each(|tenant| tenant.notice_capture());
-        CaptureNotice(self.clone())
-    }
-
-    /// Freeing a chunk waits for a device, which would ruin a capture there.
-    pub(crate) fn can_free_chunks(&self) -> bool {
-        !self.is_capturing() && !self.shared.backend.pinner().is_some_and(Self::is_capturing)
-    }
-
-    /// Frees a chunk, unless a capture is under way. None begins meanwhile.
-    pub(super) fn free_chunk(&self, address: u64) -> Result<()> {
-        self.check_process()?;
-        let waited_for = &self.shared.backend.pinner().unwrap_or(self).shared;
-        // Asking first too keeps this from queueing behind an announcement.
-        let freeing = self.can_free_chunks().then(|| waited_for.freeing_chunks.read());
-        if freeing.is_none() || !self.can_free_chunks() {
-            return Err(Error::Capturing("freeing a chunk waits for the device"));
-        }
-        self.call(|backend| backend.free_chunk(address))
-    }
-
-    pub(crate) fn is_capturing(&self) -> bool {
-        self.check_process().is_ok() && self.shared.captures.load(SeqCst) > 0
     }
 }

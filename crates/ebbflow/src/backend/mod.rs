@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod background;
+pub(crate) mod captures;
 #[cfg(test)]
 mod conformance;
 pub(crate) mod cuda;

@@ -113,7 +113,7 @@ impl Device {
 
     /// The key that a borrowed handle stands for right now, unless a capture or a failure needs a closer look.
     pub(crate) fn peek_at_stream(&self, raw: RawStream) -> Option<StreamKey> {
-        let id = (!self.is_capturing()).then(|| self.call(|backend| backend.running_stream_id(raw)))?;
+        let id = (!self.may_be_capturing()).then(|| self.call(|backend| backend.running_stream_id(raw)))?;
         id.ok().flatten().map(StreamKey::from_driver)
     }
 }

@@ -57,7 +57,8 @@ impl Gpu {
     /// `stream` is a stream of this GPU during this call.
     #[inline]
     pub unsafe fn alloc_for(&self, library: Library, bytes: u64, stream: Option<usize>) -> Result<u64> {
-        let pool = self.raw().for_allocating()?;
+        // SAFETY: passed on to the caller.
+        let pool = unsafe { self.raw().for_allocating_on(stream.unwrap_or(0)) }?;
         let block = match stream {
             None => pool.alloc_idle(bytes),
             // SAFETY: the default stream always exists.

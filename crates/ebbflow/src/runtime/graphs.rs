@@ -66,6 +66,7 @@ impl Announcement {
             is_gone.store(true, SeqCst);
             ANY_GONE.store(true, SeqCst);
         })?;
+        capture.end_with(&witness);
         let mut graphs = graphs.lock();
         let number = CAPTURES_FOLLOWED.fetch_add(1, SeqCst);
         graphs.under_way.push(UnderWay { number, witness, _capture: capture, graph });
@@ -108,11 +109,13 @@ pub(super) fn may_use(born: u32) -> bool {
 
 /// Frees a block that was allocated at `born`, or leaves that to the graphs whose capture has begun since and is
 /// still under way: they may have recorded its address.
-pub(super) fn free(block: Block, born: u32) {
+pub(super) fn free(mut block: Block, born: u32) {
     if !may_use(born) {
         return;
     }
-    catch_up();
+    // A free may come from a collector, in a capture that is not yet known.
+    catch_up_unless(|| true);
+    block.let_go_of_marks();
     let (Some(graphs), block) = (GRAPHS.own(), Arc::new(block)) else { return };
     for capture in graphs.lock().under_way.iter_mut().filter(|capture| capture.number >= born) {
         capture.graph.inputs.push(block.clone());
@@ -122,8 +125,14 @@ pub(super) fn free(block: Block, born: u32) {
 /// Takes back the announcements of captures that have ended, and frees the memory of graphs that are gone. May block.
 #[inline]
 pub fn catch_up() {
+    catch_up_unless(|| false);
+}
+
+/// The same, but keeps the graphs' memory if the caller `may_be_capturing`: freeing it fences all streams.
+#[inline(always)]
+pub(super) fn catch_up_unless(may_be_capturing: impl Fn() -> bool) {
     if is_behind() {
-        GRAPHS.own().into_iter().for_each(look);
+        GRAPHS.own().into_iter().for_each(|graphs| look(graphs, &may_be_capturing));
     }
 }
 
@@ -134,24 +143,31 @@ pub(super) fn is_behind() -> bool {
 }
 
 #[cold]
-fn look(graphs: &SpinLock<Graphs>) {
+fn look(graphs: &SpinLock<Graphs>, may_be_capturing: &dyn Fn() -> bool) {
+    // In this order, because no memory goes back during a capture.
+    if ANY_UNDER_WAY.load(SeqCst) {
+        end_announcements(graphs);
+    }
+    if ANY_GONE.load(SeqCst) && !may_be_capturing() && ANY_GONE.swap(false, SeqCst) {
+        let gone: Vec<Graph> = graphs.lock().captured.extract_if(.., |graph| graph.is_gone.load(SeqCst)).collect();
+        drop(gone);
+    }
+}
+
+fn end_announcements(graphs: &SpinLock<Graphs>) {
     let mut ended: Vec<_> = graphs.lock().under_way.iter().map(|each| (each.number, each.witness.clone())).collect();
     // If the driver does not answer, the next call asks again.
     ended.retain(|(_, witness)| matches!(witness.is_capturing(), Ok(false)));
-    if !ANY_GONE.swap(false, SeqCst) && ended.is_empty() {
-        return;
-    }
     let mut locked = graphs.lock();
     let Graphs { under_way, captured } = &mut *locked;
     let mut announcements = Vec::new();
     for each in under_way.extract_if(.., |each| ended.iter().any(|(number, _)| *number == each.number)) {
+        // It may have gone while it still counted as under way.
+        ANY_GONE.fetch_or(each.graph.is_gone.load(SeqCst), SeqCst);
         announcements.push((each._capture, each.witness));
         captured.push(each.graph);
     }
     ANY_UNDER_WAY.store(!under_way.is_empty(), SeqCst);
-    let gone: Vec<Graph> = captured.extract_if(.., |graph| graph.is_gone.load(SeqCst)).collect();
     drop(locked);
-    // In this order, because no memory goes back during a capture.
     drop(announcements);
-    drop(gone);
 }

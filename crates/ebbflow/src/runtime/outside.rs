@@ -43,6 +43,5 @@ pub fn refund(ordinal: u32, bytes: u64) -> Result<()> {
 
 /// Whether a capture on the GPU has been announced, which waiting for the whole device would ruin. Does not block.
 pub fn is_capturing(ordinal: u32) -> bool {
-    super::catch_up();
     Gpu::if_open(ordinal).is_some_and(|gpu| gpu.pool.device().is_capturing())
 }

@@ -5,6 +5,7 @@ use super::library::Library;
 use super::pointers::{Live, Pointers};
 use super::streams::{Registered, Streams};
 use super::tags::TagArenas;
+use crate::backend::CaptureState;
 use crate::sync::Arc;
 use crate::{Block, Error, Pool, Result, Stream};
 use std::any::Any;
@@ -89,6 +90,18 @@ impl RawPool {
         self.follow_tag().map(|()| &self.pool)
     }
 
+    /// The same for allocating on a stream, which spares a capture there that the pool has not been told of.
+    ///
+    /// # Safety
+    /// See [`RawPool`].
+    #[inline(always)]
+    pub(super) unsafe fn for_allocating_on(&self, raw: usize) -> Result<&Pool> {
+        // SAFETY: passed on to the caller.
+        let state = || unsafe { self.stream(raw) }.capture_state(self.pool.device());
+        graphs::catch_up_unless(|| !matches!(state(), Ok(CaptureState::None)));
+        self.follow_tag().map(|()| &self.pool)
+    }
+
     /// The registered stream, which cannot be unregistered while the result lives, or else a borrowed one.
     ///
     /// # Safety
@@ -129,7 +142,7 @@ impl RawPool {
     #[inline(never)]
     pub unsafe fn alloc_aligned(&self, bytes: u64, alignment: u64, raw: usize) -> Result<u64> {
         // SAFETY: passed on to the caller.
-        let (pool, stream) = (self.for_allocating()?, unsafe { self.stream(raw) });
+        let (pool, stream) = unsafe { (self.for_allocating_on(raw)?, self.stream(raw)) };
         let alloc = || pool.alloc_aligned(bytes, alignment, &stream);
         // A framework announces its captures for its own allocations, and an extension may allocate in one.
         let block = match self.is_default && pool.device().is_capturing() {

@@ -46,7 +46,7 @@ pub fn before_release(ordinal: u32) -> Result<Option<impl Send + Sync + use<>>> 
     let (device, gpu) = (Device::cuda(ordinal)?, Gpu::if_open(ordinal));
     let serves_only_the_driver = |gpu: &Gpu| {
         let is_unused = |(library, _)| library == Library::Driver || gpu.usage(library).allocations == 0;
-        gpu.pool.mode() == Mode::Pages && Library::ALL.into_iter().all(is_unused)
+        gpu.pool.mode() == Mode::Pages && !gpu.pool.has_chunks() && Library::ALL.into_iter().all(is_unused)
     };
     let is_needed = !gpu.is_none_or(serves_only_the_driver)
         || device.tenants().len() > usize::from(gpu.is_some())
@@ -60,6 +60,9 @@ pub fn before_release(ordinal: u32) -> Result<Option<impl Send + Sync + use<>>> 
 pub fn notice_reset(ordinal: u32) -> Result<bool> {
     let device = Device::cuda(ordinal)?;
     device.notice_reset();
-    let has_chunks = |gpu: &Gpu| gpu.pool.mode() != Mode::Pages && gpu.pool.stats().held_bytes > 0;
+    let has_chunks = |gpu: &Gpu| match gpu.pool.mode() {
+        Mode::Pages => gpu.pool.has_chunks(),
+        _ => gpu.pool.stats().held_bytes > 0,
+    };
     Ok(!device.keeps_streams() && !Gpu::if_open(ordinal).is_some_and(has_chunks))
 }

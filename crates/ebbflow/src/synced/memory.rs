@@ -24,8 +24,8 @@ pub(super) struct Memory {
     owner: Owner,
     /// Whether the address has been out where it could be used without a guard.
     was_lent: AtomicBool,
-    /// The process that pinned it, whose children share it.
-    pinned_in: Option<u32>,
+    /// The generation and the era of the process that pinned it, whose later children share it.
+    pinned_in: Option<(u32, u32)>,
     /// Last, so that it ends only once the block is free.
     enrolment: Option<Enrolment>,
 }
@@ -35,7 +35,7 @@ impl Memory {
         let block = pool.alloc_aligned(capacity as u64, alignment as u64)?;
         let address = block.as_ptr().expose_provenance() as u64;
         let enrolment = Some(Residents::of(block.source(), true)?.enrol(buffer));
-        let pinned_in = block.is_pinned().then(process::generation);
+        let pinned_in = block.is_pinned().then(|| (process::generation(), process::era()));
         Ok(Self { owner: Owner::Host(Mutex::new(block)), pinned_in, enrolment, ..Self::adopted(address, capacity) })
     }
 
@@ -69,7 +69,12 @@ impl Memory {
 
     /// Whether this is a forked child, and the bytes are its parent's too.
     pub fn is_parents(&self) -> bool {
-        self.pinned_in.is_some_and(|generation| generation != process::generation())
+        self.pinned_in.is_some_and(|(generation, _)| generation != process::generation())
+    }
+
+    /// Whether a forked child may have yet to copy the bytes from this address.
+    pub fn may_be_a_childs(&self) -> bool {
+        self.pinned_in.is_some_and(|(_, era)| era != process::era())
     }
 
     pub fn is_with(&self, residents: &Residents) -> bool {
@@ -112,6 +117,11 @@ impl Memory {
     pub fn spillable_bytes(&self) -> Option<u64> {
         let Owner::Device(block, pool) = &self.owner else { return None };
         lock(block).can_move().then(|| (self.capacity as u64).next_multiple_of(pool.device().info().alignment))
+    }
+
+    /// How often a sleep has discarded the contents of the block's arena.
+    pub fn discards(&self) -> u64 {
+        if let Owner::Device(block, _) = &self.owner { lock(block).discards() } else { 0 }
     }
 
     pub fn note_lent(&self) {

@@ -234,6 +234,7 @@ impl<T: Pod> Synced<T> {
     fn lock(&self) -> Result<MutexGuard<'_, State>> {
         let mut state = self.state.lock()?;
         state.close_leaked(false);
+        state.notice_discards();
         Ok(state)
     }
 

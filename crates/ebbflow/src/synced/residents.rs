@@ -90,7 +90,8 @@ impl Residents {
     /// Waits for the lock only on a device. Host memory is allocated under it, so its holder may be the very call
     /// that is asking a host pool for room.
     pub fn unguarded<'a>(&self, buffer: &'a Shared) -> Option<Unguarded<'a>> {
-        let state = if self.on_host { buffer.try_lock() } else { buffer.lock().ok() }?;
+        let mut state = if self.on_host { buffer.try_lock() } else { buffer.lock().ok() }?;
+        state.notice_discards();
         let side = state.sides.iter().position(|side| side.memory.is_with(self))?;
         let is_free = !state.anchored && state.leases.is_empty() && !state.sides[side].is_pointed_to();
         // Its owner may free adopted memory at any time after waiting, so no transfer may start unasked.

@@ -3,7 +3,7 @@
 use super::memory::Memory;
 use super::ranges::{Ranges, Span};
 use super::uses::{Frontier, Uses};
-use crate::backend::fence::GraphLife;
+use crate::backend::captures::GraphLife;
 use crate::{Device, Fence, Pool, Result, Stream};
 use std::sync::Arc;
 
@@ -45,12 +45,14 @@ pub(super) struct Side {
     pub uses: Uses,
     /// Graphs that were captured under one of its guards, and so may have its address.
     graphs: Vec<GraphLife>,
+    /// Its memory's count at the last look.
+    discards: u64,
 }
 
 impl Side {
     pub fn new(memory: Memory, stream: Option<&Stream>) -> Self {
-        let (fresh, uses) = Default::default();
-        let mut side = Self { memory: Arc::new(memory), stream: None, fresh, initialised: 0, uses, graphs: Vec::new() };
+        let ((fresh, uses, graphs), discards) = (Default::default(), memory.discards());
+        let mut side = Self { memory: Arc::new(memory), stream: None, fresh, initialised: 0, uses, graphs, discards };
         side.prefer(stream);
         side
     }
@@ -72,9 +74,17 @@ impl Side {
         }
     }
 
+    /// Whether a sleep has discarded its bytes since this was last asked.
+    pub fn was_discarded(&mut self) -> bool {
+        let discards = self.memory.discards();
+        std::mem::replace(&mut self.discards, discards) != discards
+    }
+
     /// Whether anything but a guard may point into it.
     pub fn is_pointed_to(&self) -> bool {
-        Arc::strong_count(&self.memory) > 1 || self.graphs.iter().any(|graph| graph.strong_count() > 0)
+        Arc::strong_count(&self.memory) > 1
+            || self.memory.may_be_a_childs()
+            || self.graphs.iter().any(|graph| graph.strong_count() > 0)
     }
 
     /// Fences after all queued work that may touch it.

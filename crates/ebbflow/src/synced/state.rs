@@ -114,6 +114,16 @@ impl State {
         leaked.map(|(key, _)| key).collect::<Vec<_>>().into_iter().for_each(|key| self.close(key, None));
     }
 
+    /// A side that a sleep has zeroed stops counting as a copy of another. What only it had is zeros from then on.
+    pub fn notice_discards(&mut self) {
+        for index in 0..self.sides.len() {
+            if self.sides[index].was_discarded() {
+                let own = std::mem::take(&mut self.sides[index].fresh);
+                self.sides[index].fresh = self.sides.iter().fold(own, |own, other| own.without(&other.fresh));
+            }
+        }
+    }
+
     pub fn range_count(&self) -> usize {
         self.sides.iter().map(|side| side.fresh.spans().len()).sum()
     }

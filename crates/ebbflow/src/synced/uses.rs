@@ -113,7 +113,9 @@ impl Uses {
     pub fn order(&mut self, span: &Span, writes: bool, stream: Option<&Stream>) -> Result<()> {
         for index in (0..self.0.len()).rev() {
             let earlier = &mut self.0[index];
-            if !overlap(&earlier.span, span) || !(writes || earlier.writes) {
+            // A forked child cannot ask about its parent's work, and writes only to a copy of what that reads.
+            let hinders = earlier.writes || writes && earlier.until.device().check_process().is_ok();
+            if !overlap(&earlier.span, span) || !hinders {
                 continue;
             }
             match stream.filter(|stream| stream.device() == earlier.until.device()) {

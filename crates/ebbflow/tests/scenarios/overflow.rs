@@ -86,6 +86,20 @@ fn every_other_remedy_comes_first() {
 }
 
 #[test]
+fn spilling_and_overflow_together_serve_what_neither_could() {
+    on_sim(|sim| {
+        let (pool, [stream]) = (pool(sim.device(), "limit=64MiB,overflow=32MiB"), streams(sim.device()));
+        let _fixed = pool.alloc(30 * MIB, &stream).unwrap();
+        let data = Synced::<u8>::new(&HostPool::plain(&Default::default()).unwrap(), 30 << 20).unwrap();
+        drop(data.read_on(.., &pool, &stream).unwrap());
+        refused(pool.alloc(80 * MIB, &stream));
+        assert_eq!(data.stats().spills, 0);
+        let _large = pool.alloc(48 * MIB, &stream).unwrap();
+        assert!(data.stats().spills == 1 && on_host(&pool) < 16 * MIB);
+    });
+}
+
+#[test]
 fn host_pages_pass_between_streams_and_arenas_only_after_their_work() {
     on_sim(|sim| {
         let (pool, [one, other]) = (pool(sim.device(), SMALL_CARD), streams(sim.device()));

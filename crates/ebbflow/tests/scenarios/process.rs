@@ -254,6 +254,46 @@ mod gpu {
 }
 
 #[test]
+fn compaction_leaves_what_a_forked_child_has_yet_to_copy() {
+    in_own_processes("process::compaction_leaves_what_a_forked_child_has_yet_to_copy", 1, |_| {
+        let host = HostPool::pinned(sim_with(|_| {}).device(), &Config::default()).unwrap();
+        let scattered = || -> Vec<_> {
+            let filled = |byte| {
+                let mut data = Synced::<u8>::new(&host, 512 << 10).unwrap();
+                data.write(..).unwrap().fill(byte);
+                (data, byte)
+            };
+            (0..32).map(filled).collect::<Vec<_>>().into_iter().skip(1).step_by(2).collect()
+        };
+        let older = scattered();
+        let check = |()| assert!(older.iter().all(|(data, byte)| data.read(..).unwrap().iter().all(|it| it == byte)));
+        let compact = || {
+            let _newer = scattered();
+            assert!(host.compact(None).unwrap().moved_blocks > 0);
+        };
+        around_fork(|| (), compact, check);
+    });
+}
+
+#[test]
+fn a_forked_child_can_write_what_its_parent_has_uploaded() {
+    in_own_processes("process::a_forked_child_can_write_what_its_parent_has_uploaded", 1, |_| {
+        let sim = sim_with(|_| {});
+        let (pool, [stream]) = (pool(sim.device(), ""), streams(sim.device()));
+        let mut data = Synced::<u8>::new(&HostPool::pinned(sim.device(), &Config::default()).unwrap(), 99).unwrap();
+        data.write(..).unwrap().fill(7);
+        let address = data.read_on(.., &pool, &stream).unwrap().address();
+        in_fork(|| {
+            data.write(1..).unwrap().fill(8);
+            assert_eq!(data.read(..2).unwrap()[..], [7, 8]);
+        });
+        sim.expect(&stream, address, 99, 7);
+        sim.run_all();
+        assert_eq!(sim.faults(), []);
+    });
+}
+
+#[test]
 fn a_forked_child_has_its_own_host_buffer() {
     in_own_processes("process::a_forked_child_has_its_own_host_buffer", 1, |_| {
         let host = HostPool::pinned(sim_with(|_| {}).device(), &Config::default()).unwrap();

@@ -223,6 +223,28 @@ fn sleeping_data_stays_put_and_a_wake_spills_other_data() {
 }
 
 #[test]
+fn discarded_data_comes_back_from_the_host_and_is_zero_where_only_the_device_had_it() {
+    on_sim(|sim| {
+        let (pool, [stream]) = (pool(sim.device(), ""), streams(sim.device()));
+        let mut data = Synced::<u8>::new(&HostPool::plain(&Config::default()).unwrap(), 3000).unwrap();
+        data.write(..).unwrap().fill(7);
+        let _route = pool.tag("cache", Contents::Discard).unwrap().route_thread().unwrap();
+        drop(data.read_on(.., &pool, &stream).unwrap());
+        sim.write(&stream, data.write_on(1000..2000, &pool, &stream).unwrap().address(), 1000, 8);
+        let open = data.device_guard(ebbflow::Access::Write, 2000.., &pool, &stream).unwrap();
+        sleep_tags(&pool, &[]).unwrap();
+        pool.wake().unwrap();
+        sim.write(&stream, open.address(), 1000, 9);
+        drop(open);
+
+        for (at, byte) in [(0, 7), (1000, 0), (2000, 9)] {
+            sim.expect(&stream, data.read_on(at..at + 1000, &pool, &stream).unwrap().address(), 1000, byte);
+            assert_eq!(data.read(at..at + 1000).unwrap()[..], [byte; 1000]);
+        }
+    });
+}
+
+#[test]
 fn without_pages_only_an_empty_pool_sleeps() {
     let device = Device::host();
     let (pool, [stream]) = (pool(&device, ""), streams(&device));

@@ -1,7 +1,7 @@
 //! Parts of a pool that share no page with each other.
 
 use super::Pool;
-use crate::backend::fence::CaptureNotice;
+use crate::backend::captures::CaptureNotice;
 use crate::pool::books::{ArenaId, MAIN_ARENA, Source, TagHandle};
 use crate::pool::engine::{Block, Engine, Wanted};
 use crate::sync::{Arc, Weak, thread};
@@ -33,7 +33,7 @@ pub struct Route {
 #[must_use = "the announcement ends when this is dropped"]
 pub struct Capture {
     _route: Route,
-    _notice: CaptureNotice,
+    notice: CaptureNotice,
 }
 
 impl Arena {
@@ -112,12 +112,19 @@ impl Arena {
         engine.freeze(self.id(), origin.map(|origin| engine.identify(origin)).transpose()?.map(|known| known.key))?;
         engine.prepare_for_capture()?;
         let (route, life) = (self.route(Source::Capture(origin.cloned()))?, Arc::downgrade(&self.0));
-        Ok(Capture { _route: route, _notice: engine.device().announce_capture(life) })
+        Ok(Capture { _route: route, notice: engine.device().announce_capture(life) })
     }
 
     /// The physical bytes that the arena has. Does not block.
     pub fn held_bytes(&self) -> u64 {
         self.engine().map_or(0, |engine| engine.lock().arena(self.id()).held())
+    }
+}
+
+impl Capture {
+    /// Has the device see for itself when the capture that `witness` is in has ended.
+    pub(crate) fn end_with(&self, witness: &Stream) {
+        self.notice.end_with(witness);
     }
 }
 

@@ -48,6 +48,11 @@ impl Pool {
         self.engine().map_or(0, |engine| engine.lock().resident_live())
     }
 
+    /// In page mode too, once addresses have run out.
+    pub(crate) fn has_chunks(&self) -> bool {
+        self.engine().is_ok_and(|engine| engine.lock().has_chunks())
+    }
+
     pub(crate) fn pages_remapped(&self) -> u64 {
         self.engine().map_or(0, |engine| engine.lock().account().counts().pages_remapped)
     }

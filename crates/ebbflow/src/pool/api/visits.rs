@@ -64,8 +64,7 @@ impl Visit<'_> {
         let engine = self.0;
         let was_capturing = engine.device().is_capturing();
         let books = engine.lock();
-        let needs_the_context =
-            !books.outstanding(Scope::Everything).is_empty() || books.arenas().any(|(_, arena)| arena.has_chunks());
+        let needs_the_context = !books.outstanding(Scope::Everything).is_empty() || books.has_chunks();
         drop(books);
         // Asking for nothing would make the context anew after a reset.
         if needs_the_context {

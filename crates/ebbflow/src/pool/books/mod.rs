@@ -128,6 +128,10 @@ impl Books {
         &self.arenas[id]
     }
 
+    pub fn has_chunks(&self) -> bool {
+        self.arenas().any(|(_, arena)| arena.has_chunks())
+    }
+
     pub fn arenas(&self) -> impl Iterator<Item = (ArenaId, &Arena)> {
         self.arenas.iter()
     }

@@ -18,6 +18,10 @@ impl Books {
         }
     }
 
+    pub fn count_discards(&mut self, ids: &[ArenaId]) {
+        ids.iter().for_each(|&id| self.arenas[id].count_discard());
+    }
+
     /// Stretches of free memory by their start, whichever lists they are in.
     fn free_stretches(&self, heap: HeapId) -> BTreeMap<u64, u64> {
         let mut stretches = BTreeMap::new();

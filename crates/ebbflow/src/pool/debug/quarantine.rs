@@ -26,8 +26,8 @@ pub(super) struct Held {
 
 impl Held {
     pub fn new(mut block: Block, entry: Entry, poisoned: Option<Fence>) -> Self {
-        // A mark would keep its stream.
-        if poisoned.is_none() || block.is_marked() {
+        block.let_go_of_marks();
+        if poisoned.is_none() {
             block.mark_used_everywhere();
         }
         Self { block, entry, is_poisoned: poisoned.is_some(), done: poisoned }

@@ -159,6 +159,13 @@ impl Block {
         self
     }
 
+    /// For a freed block that is kept for a while: it lets go of the streams that it is marked on, and waits for all.
+    pub(crate) fn let_go_of_marks(&mut self) {
+        if self.is_marked() {
+            self.mark_used_everywhere();
+        }
+    }
+
     pub(in crate::pool) fn is_marked(&self) -> bool {
         self.detail.as_ref().is_some_and(|detail| !detail.marks.is_empty())
     }
@@ -229,6 +236,11 @@ impl Block {
     /// Whether its memory is there, and no graph counts on it.
     pub(crate) fn can_move(&self) -> bool {
         self.ask_arena(Arena::can_move).unwrap_or(false)
+    }
+
+    /// How often a sleep has discarded the contents of its arena.
+    pub(crate) fn discards(&self) -> u64 {
+        self.ask_arena(Arena::discards).unwrap_or(0)
     }
 
     /// Makes `stream`, which is kept alive and has been ordered after every use so far, the block's only user.

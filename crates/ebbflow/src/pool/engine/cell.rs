@@ -88,7 +88,7 @@ impl Drop for Locked<'_> {
     fn drop(&mut self) {
         let Contents { books, engine } = &mut *self.0;
         if let Some(engine) = engine {
-            books.set_switches(engine.hooks.sees_requests() || engine.device.is_capturing());
+            books.set_switches(engine.hooks.sees_requests() || engine.device.may_be_capturing());
         }
     }
 }

@@ -88,7 +88,7 @@ impl Engine {
     /// Whether chunks may go although nobody needs that. Freeing one waits for the device, and so for collectives.
     fn may_spare_chunks(&self) -> bool {
         let books = self.lock();
-        let must_ask = books.timelines().has_met_strict() && books.arenas().any(|(_, arena)| arena.has_chunks());
+        let must_ask = books.timelines().has_met_strict() && books.has_chunks();
         drop(books);
         !must_ask || self.settings.mode == Mode::Off || self.is_quiet()
     }

@@ -270,7 +270,9 @@ impl<'a, N: Need> Relief<'a, N> {
             }
         }
         let needed = (report.live + report.padding).saturating_add(len);
-        let least = needed.saturating_sub(report.ceiling());
+        let on_host = report.overflow_limit.filter(|_| self.round.overflows).unwrap_or(0);
+        let least =
+            needed.saturating_sub(report.ceiling()).saturating_sub(on_host.saturating_sub(report.overflow_live));
         let lacking = needed.saturating_add(report.pending + report.withheld).saturating_sub(report.ceiling());
         // Doubling bounds the rounds where what is spilled leaves only scraps.
         let wanted = if lacking > 0 { lacking } else { len }.saturating_mul(1 << retries.spills.min(63));

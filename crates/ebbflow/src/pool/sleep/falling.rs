@@ -31,11 +31,14 @@ impl Chosen<'_> {
         let mut books = engine.lock();
         self.check_can_sleep(&books, &ids)?;
         books.set_asleep(&ids, true);
-        let kept = ids.iter().filter(|&&id| contents.unwrap_or(books.contents(id)) == Contents::Keep);
-        let parts: Vec<Part> = kept.flat_map(|&id| books.parts_to_save(id)).collect();
+        let (kept, discarded): (Vec<_>, Vec<_>) =
+            ids.iter().partition(|&&id| contents.unwrap_or(books.contents(id)) == Contents::Keep);
+        let parts: Vec<Part> = kept.into_iter().flat_map(|id| books.parts_to_save(id)).collect();
         drop(books);
         let slept = self.save(&parts).and_then(|saved| self.unmap(&ids, saved));
-        slept.inspect_err(|_| engine.lock().set_asleep(&ids, false))
+        slept.inspect_err(|_| engine.lock().set_asleep(&ids, false))?;
+        engine.lock().count_discards(&discarded);
+        Ok(())
     }
 
     fn check_can_sleep(&self, books: &Books, ids: &[ArenaId]) -> Result<()> {

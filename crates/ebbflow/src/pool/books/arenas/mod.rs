@@ -55,6 +55,8 @@ pub struct Arena {
     phase: Phase,
     label: Option<Label>,
     is_asleep: bool,
+    /// The sleeps that have not kept its contents.
+    discards: u64,
     pins: usize,
     /// Not kept for the main arena, whose blocks come and go on the quick paths.
     live: u64,
@@ -106,6 +108,14 @@ impl Arena {
     /// Whether it is asleep, or on its way there. That changes only while the remap gate is shut.
     pub fn is_asleep(&self) -> bool {
         self.is_asleep
+    }
+
+    pub fn discards(&self) -> u64 {
+        self.discards
+    }
+
+    pub(super) fn count_discard(&mut self) {
+        self.discards += 1;
     }
 
     pub fn is_frozen(&self) -> bool {
