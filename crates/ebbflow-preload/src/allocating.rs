@@ -83,8 +83,7 @@ pub unsafe fn alloc_on(
 ) -> Result {
     // In a capture the driver makes a node, and the graph owns the memory.
     let is_plain = !out.is_null() && bytes > 0 && driver::is_capturing(stream) == Ok(false);
-    let place =
-        is_plain.then(contexts::place).flatten().filter(|place| contexts::of_stream(stream) == Ok(place.context));
+    let place = is_plain.then(|| contexts::place_of(stream)).flatten();
     match place.and_then(|place| Some((place, pools::served(pool, place.device)?))) {
         // SAFETY: passed on to the caller.
         Some((place, pool)) => unsafe { serve(out, bytes as u64, place, Some((pool, stream)), real) },
@@ -109,13 +108,16 @@ pub fn give_back(block: &Block, stream: Option<Handle>) {
     let _ = runtime::table().map(|table| unsafe { table.free_as_driver(block.device, block.start, stream.into()) });
 }
 
-/// Has the driver free a block of its own, for the wait or the error that comes with that.
-fn free_a_token(context: Handle) -> Result {
+/// Has the driver free a block of its own, for the wait or the error that comes with that. Returns whether the card had
+/// room for one.
+fn free_a_token(context: Handle) -> Result<bool> {
     let mut token = 0;
     // SAFETY: the first call writes one address, and the second frees it.
     contexts::within(context, || unsafe {
-        call!(cuMemAlloc_v2(&mut token => *mut u64, 1 => usize))?;
-        call!(cuMemFree_v2(token => u64))
+        match call!(cuMemAlloc_v2(&mut token => *mut u64, 1 => usize)) {
+            Err(OUT_OF_MEMORY) => Ok(false),
+            made => made.and_then(|()| call!(cuMemFree_v2(token => u64))).map(|()| true),
+        }
     })
 }
 
@@ -128,13 +130,13 @@ pub fn free(address: u64, real: impl FnOnce() -> Result) -> Result {
     if block.pool.is_some() {
         return release(address, None);
     }
-    if captures::any() || books::is_lost(block.device) == Some(true) {
-        return free_a_token(block.context).and_then(|()| release(address, None));
+    if (captures::any() || books::is_lost(block.device) == Some(true)) && free_a_token(block.context)? {
+        return release(address, None);
     }
     // In this order the wait covers the free's own fence, so the next request finds the memory idle.
     release(address, None)?;
     let waited = runtime::table().map_or(Ok(()), |table| table.synchronize(block.device).map_err(code_of));
-    waited.or_else(|_| free_a_token(block.context))
+    waited.or_else(|_| free_a_token(block.context).map(drop))
 }
 
 pub fn free_on(address: u64, stream: Handle, real: impl FnOnce() -> Result) -> Result {

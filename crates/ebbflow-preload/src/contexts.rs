@@ -76,6 +76,12 @@ pub fn place() -> Option<Place> {
     Some(Place { device, context, table: table_for(device)? })
 }
 
+/// The same for a stream's context, which need not be the current one.
+pub fn place_of(stream: Handle) -> Option<Place> {
+    let context = of_stream(stream).ok()?;
+    place().filter(|place| place.context == context).or_else(|| within(context, || Ok(place())).ok()?)
+}
+
 /// # Safety
 /// The driver has just written its figures to those of the pointers that are not null.
 pub unsafe fn correct_memory_info(free: *mut usize, total: *mut usize) {

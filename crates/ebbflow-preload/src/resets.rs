@@ -31,7 +31,6 @@ fn set_aside(device: u32) {
     });
 }
 
-/// Needs a context, and would make one. So after the fact it waits for the program's next.
 fn clear_remains(device: u32) {
     let remains = books::with(|books| Some(std::mem::take(&mut books.gpus.get_mut(&device)?.remains)));
     remains.iter().flat_map(|(blocks, _opened)| blocks).for_each(|block| allocating::give_back(block, None));
@@ -70,10 +69,12 @@ fn may_end(device: c_int, is_reset: bool, real: impl FnOnce() -> Result) -> Resu
         clear_remains(device);
     }
     // If this fails the pool keeps its hold, which stops no reset.
-    let _absence = table.filter(|_| books::is_lost(device) == Some(false)).map(|it| it.leave_context(device, is_reset));
+    let absence = table.filter(|_| books::is_lost(device) == Some(false)).map(|it| it.leave_context(device, is_reset));
     let result = real();
     if is_reset && result.is_ok() || !is_reset && contexts::is_active(device) == Ok(false) {
         ended(device);
+        drop(absence);
+        clear_remains(device);
     }
     result
 }

@@ -1,5 +1,6 @@
 /* A program that is linked with the driver, under `ebbflow run --preload --limit 64MiB`. Its argument names a case. */
 #include <ebbflow.h>
+#include <pthread.h>
 #include <sys/wait.h>
 
 #include "calls.h"
@@ -115,6 +116,64 @@ static void ordered(void) {
   CHECK(stats().allocations == 17 && stats().live_bytes == 0 && reached_driver == 0);
 }
 
+static volatile int may_go_on, gave_up;
+
+static void wait_to_go_on(void *unused) {
+  for (int i = 0; i < 1000 && !may_go_on; i++) usleep(10000);
+  gave_up = !may_go_on, (void)unused;
+}
+
+/* The stream that frees a block may reuse it at once, and waits for no other. */
+static void handed_over(void) {
+  Stream producer = new_stream(NON_BLOCKING), consumer = new_stream(NON_BLOCKING);
+  void *block, *event;
+  OK(cuLaunchHostFunc(new_stream(NON_BLOCKING), wait_to_go_on, NULL));
+  OK(cuMemAllocAsync(&block, 40 * MIB, producer));
+  OK(cuMemsetD8Async(block, 1, 40 * MIB, producer));
+  OK(cuEventCreate(&event, 2) || cuEventRecord(event, producer) || cuStreamWaitEvent(consumer, event, 0));
+  OK(cuMemFreeAsync(block, consumer));
+  OK(cuMemAllocAsync(&block, 40 * MIB, consumer));
+  OK(cuMemsetD8Async(block, 2, 40 * MIB, consumer));
+  OK(cuStreamSynchronize(consumer));
+  CHECK(!gave_up && stats().stream_waits == 0);
+  may_go_on = 1;
+  OK(cuCtxSynchronize());
+}
+
+static void another_gpus_stream(void) {
+  Stream stream = new_stream(NON_BLOCKING);
+  void *block;
+  use_gpu(1);
+  OK(cuMemAllocAsync(&block, 8 * MIB, stream));
+  CHECK(stats().live_bytes == 8 * MIB);
+  OK(cuMemFreeAsync(block, stream));
+  CHECK(stats().live_bytes == 0 && reached_driver == 0);
+}
+
+/* As when a library makes its state at first use. */
+static void in_a_tag(void) {
+  ebbflow_pool *pool;
+  ebbflow_tag_scope *scope;
+  OK(ebbflow_default_pool(0, &pool) || ebbflow_tag_begin("cache", EBBFLOW_DISCARD, &scope));
+  filled(pool, MIB, 1, NULL);
+  void *state = allocated(4096);
+  ebbflow_tag_end(scope);
+  OK(cuMemsetD8Async(state, 7, 4096, NULL));
+  OK(ebbflow_pool_sleep(pool, "cache"));
+  CHECK(gpu_has(state, 4096, 7, NULL));
+}
+
+/* The card has as much memory as the limit. */
+static void full_card(void) {
+  void *first = allocated(20 * MIB), *block, *graph;
+  while (cuMemAlloc_v2(&block, 2 * MIB) == 0) continue;
+  Stream stream = new_stream(NON_BLOCKING);
+  OK(cuStreamBeginCapture_v2(stream, 2));
+  OK(cuMemFree_v2(first));
+  OK(cuStreamEndCapture(stream, &graph));
+  allocated(20 * MIB);
+}
+
 static uint64_t figure(void *pool, int attribute) {
   uint64_t value;
   OK(cuMemPoolGetAttribute(pool, attribute, &value));
@@ -194,6 +253,12 @@ static void pointers(void) {
   CHECK(owner == context && cuMemRetainAllocationHandle(&(uint64_t){0}, block) == INVALID_VALUE);
 }
 
+static int is_active(int device) {
+  int active;
+  OK(cuDevicePrimaryCtxGetState(device, &(unsigned){0}, &active));
+  return active;
+}
+
 /* The stand-in reports a fill of memory that is not open to the device. */
 static void fill_from_peer(int by_pool) {
   void *block = allocated(4 * MIB), *owner, *pool;
@@ -211,15 +276,32 @@ static void fill_from_peer(int by_pool) {
   OK(cuDevicePrimaryCtxReset_v2(1));
   OK(cuMemFree_v2(block));
   check_served(cuMemAlloc_v2, cuMemFree_v2);
+  CHECK(!is_active(1));
 }
 
 static void peers(void) { fill_from_peer(0); }
 static void pool_peers(void) { fill_from_peer(1); }
 
-static int is_active(void) {
-  int active;
-  OK(cuDevicePrimaryCtxGetState(0, &(unsigned){0}, &active));
-  return active;
+static volatile int is_done_resetting;
+
+static void *allocate_until_done(void *unused) {
+  use_gpu(0);
+  while (!is_done_resetting) OK(cuMemFree_v2(allocated(40 * MIB)));
+  return unused;
+}
+
+/* The stand-in reports the use of an event that went with its context. */
+static void peer_resets(void) {
+  pthread_t thread;
+  fill_from_peer(0);
+  OK(pthread_create(&thread, NULL, allocate_until_done, NULL));
+  for (int i = 0; i < 200; i++) {
+    use_gpu(1);
+    usleep(500);
+    OK(cuDevicePrimaryCtxReset_v2(1));
+  }
+  is_done_resetting = 1;
+  OK(pthread_join(thread, NULL));
 }
 
 /* Ends the context three times over, each with most of the limit allocated and with fences outstanding. */
@@ -236,7 +318,7 @@ static void outlive(int (*end)(int)) {
     OK(end(0));
     /* Long enough for the thread of `idle_after`. */
     nap(NULL);
-    CHECK(end == cuDevicePrimaryCtxReset_v2 ? stats().held_bytes == 0 && !is_active() : stats().held_bytes > 0);
+    CHECK(end == cuDevicePrimaryCtxReset_v2 ? stats().held_bytes == 0 && !is_active(0) : stats().held_bytes > 0);
     use_gpu(0);
   }
   check_served(cuMemAlloc_v2, cuMemFree_v2);
@@ -256,16 +338,25 @@ static void unseen_reset(void) { outlive(reset_with_no_hook); }
 static int release_twice(int device) {
   use_gpu(device);
   OK(cuDevicePrimaryCtxRelease_v2(device));
-  CHECK(is_active() && stats().live_bytes == 40 * MIB);
-  return cuDevicePrimaryCtxRelease_v2(device) || is_active();
+  CHECK(is_active(0) && stats().live_bytes == 40 * MIB);
+  return cuDevicePrimaryCtxRelease_v2(device) || is_active(0);
 }
 
 static void last_release(void) {
   outlive(release_twice);
   allocated(40 * MIB);
   OK(release_twice(0));
+  CHECK(stats().live_bytes == 0 && !is_active(0));
   OK(cuDevicePrimaryCtxReset_v2(0));
-  CHECK(stats().held_bytes == 0 && !is_active());
+  CHECK(stats().held_bytes == 0 && !is_active(0));
+}
+
+/* Under `idle_after`. */
+static void idle_after_last_release(void) {
+  allocated(40 * MIB);
+  OK(release_twice(0));
+  for (int i = 0; i < 1000 && stats().held_bytes > 0; i++) usleep(10000);
+  CHECK(stats().held_bytes == 0 && !is_active(0));
 }
 
 /* A caller of ebbflow.h needs the context, so the program's release is not the last. */
@@ -274,7 +365,7 @@ static void release_beside_c(void) {
   OK(ebbflow_default_pool(0, &pool));
   void *block = filled(pool, MIB, 3, NULL);
   OK(cuDevicePrimaryCtxRelease_v2(0));
-  CHECK(is_active() && device_has(pool, block, MIB, 3, NULL));
+  CHECK(is_active(0) && device_has(pool, block, MIB, 3, NULL));
 }
 
 /* Stream-ordered memory outlasts a reset. A chunk does not, and then the pool has to be given up. */
@@ -409,14 +500,20 @@ int main(int count, char **arguments) {
   CASE(routes);
   CASE(plain);
   CASE(ordered);
+  CASE(handed_over);
+  CASE(another_gpus_stream);
+  CASE(in_a_tag);
+  CASE(full_card);
   CASE(pools);
   CASE(captures);
   CASE(pointers);
   CASE(peers);
   CASE(pool_peers);
+  CASE(peer_resets);
   CASE(reset);
   CASE(unseen_reset);
   CASE(last_release);
+  CASE(idle_after_last_release);
   CASE(release_beside_c);
   CASE(reset_with_survivor);
   CASE(reset_beside_c);

@@ -30,6 +30,7 @@ run_preload_tests() {
   finish
 
   for name in routes plain ordered pools captures pointers peers pool_peers leaving cnmem failures \
+    handed_over another_gpus_stream in_a_tag peer_resets \
     reset unseen_reset last_release release_beside_c reset_with_survivor reset_beside_c; do
     preloaded "$work/preload" $name
   done
@@ -39,6 +40,8 @@ run_preload_tests() {
   done
   EBBFLOW_CONF=mode=chunks preloaded "$work/preload" reset_with_survivor
   EBBFLOW_CONF=idle_after=4ms preloaded "$work/preload" reset
+  EBBFLOW_CONF=idle_after=4ms preloaded "$work/preload" idle_after_last_release
+  EBBFLOW_STANDIN_MEMORY=$((64 << 20)) preloaded "$work/preload" full_card
   preloaded --overflow 32MiB -- "$work/preload" overflow
   for name in blocks pages foreign peer reset failures; do
     preloaded "$work/ipc" $name

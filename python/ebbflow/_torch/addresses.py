@@ -15,7 +15,7 @@ def watch(torch: ModuleType, library: ctypes.CDLL) -> None:
     keep_tensor, keep_storage, keep_on_device = (
         signature((f"ebbflow_keep_{what}", library)) for what in ("tensor", "storage", "on_device")
     )
-    address_of = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_void_p)(("ebbflow_address_of", library))
+    identity_of = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_void_p)(("ebbflow_identity_of", library))
 
     def keeping(kind: Any, keep: Callable[[int], None], original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
@@ -45,7 +45,7 @@ def watch(torch: ModuleType, library: ctypes.CDLL) -> None:
     def data_ptr(storage: Any) -> Any:
         # `torch.save` and `torch.load` only compare addresses, and would otherwise leave a whole model stuck.
         if storage.is_cuda and _is_serializing(sys._getframe(1)):
-            return address_of(storage._cdata)
+            return identity_of(storage._cdata)
         return give_storage_address(storage)
 
     torch.UntypedStorage.data_ptr = data_ptr

@@ -405,8 +405,9 @@ C10_EXPORT void ebbflow_keep_tensor(c10::TensorImpl* tensor) noexcept {
   ebbflow_keep_storage(tensor->unsafe_storage().unsafeGetStorageImpl());
 }
 
-// Unlike PyTorch's own way to ask, this leaves no trace.
-C10_EXPORT void* ebbflow_address_of(c10::StorageImpl* storage) { return ebbflow::Holder::data_of(*storage).get(); }
+C10_EXPORT void* ebbflow_identity_of(c10::StorageImpl* storage) noexcept {
+  return ebbflow::Offload::identity_of(*storage);
+}
 
 C10_EXPORT int ebbflow_offloading(int device, std::uint64_t* written_back, std::uint64_t* fetched) {
   return ebbflow::table->offloading(device, written_back, fetched);

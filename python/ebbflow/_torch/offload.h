@@ -71,6 +71,16 @@ class Offload {
     if (Entry* entry = ledger_->keep(data.get()); entry && !entry->block.segments) table->keep(&entry->lease);
   }
 
+  // What to compare in place of a storage's address, which may pass to another. Asking leaves no trace.
+  static void* identity_of(c10::StorageImpl& storage) {
+    const c10::DataPtr& data = Holder::data_of(storage);
+    if (forked || !data.device().is_cuda() || data.device().index() < 0) return data.get();
+    Turn turn(data.device().index());
+    // Only a block that is kept can have a second storage.
+    Entry* entry = ledger_->find(data.get());
+    return entry && !entry->block.is_kept ? &storage : data.get();
+  }
+
   // Brings all back, if they fit.
   static void recall_all(DeviceIndex device) {
     if (!is_armed() || forked || !may_recall()) return;
@@ -153,7 +163,7 @@ class Offload {
       thread_.may_write_all = c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::Python);
     }
     Arguments arguments;
-    c10::ArrayRef<const c10::IValue> inputs = call.inputs();
+    c10::ArrayRef<const c10::IValue> inputs = last(call.inputs(), call.num_inputs());
     for (std::size_t at = 0; at < inputs.size() && !facts.is_factory; ++at) {
       gather(inputs[at], at < facts.writes.size() && facts.writes[at], arguments);
     }
@@ -164,7 +174,7 @@ class Offload {
   static void leave(const at::RecordFunction& call, at::ObserverContext* context) {
     if (!context || forked) return;
     Arguments results;
-    for (const c10::IValue& output : call.outputs()) gather(output, false, results);
+    for (const c10::IValue& output : last({call.outputs().data(), call.outputs().size()}, call.num_outputs())) gather(output, false, results);
     see(results);
     if (static_cast<Call*>(context)->kind == Operator::kForeign) {
       thread_.foreign -= 1;
@@ -175,6 +185,11 @@ class Offload {
       }
       thread_.device.reset();
     }
+  }
+
+  // A boxed call, as from TorchScript or `torch.func`, shows its whole stack. The operator's own values are on top.
+  static c10::ArrayRef<const c10::IValue> last(c10::ArrayRef<const c10::IValue> stack, std::size_t count) {
+    return stack.slice(stack.size() - std::min(stack.size(), count));
   }
 
   static void gather(const c10::IValue& value, bool writes, Arguments& found) {

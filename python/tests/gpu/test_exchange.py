@@ -155,7 +155,7 @@ def cupy_reads_and_writes_by_both_protocols():
 
     data, expected, stream = ramp(), RAMP.copy(), cupy.cuda.Stream(non_blocking=True)
     for convert in (cupy.from_dlpack, cupy.asarray):
-        for own in (stream, None):
+        for own in (stream, None, cupy.cuda.Stream.ptds):
             with data.write(slice(1, None), device=0, stream=own) as view, stream:
                 rows = convert(view)
                 rows += 1

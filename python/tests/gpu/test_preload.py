@@ -89,6 +89,10 @@ def test_the_pool_outlives_the_context(native, call):
     run(*native, "--limit", "256MiB", sys.executable, CASES / "context_ends.py", call)
 
 
+def test_an_ended_contexts_memory_goes_back_with_no_new_context(native):
+    run(*native, sys.executable, CASES / "idle_context.py", EBBFLOW_CONF="idle_after=100ms")
+
+
 def test_legacy_ipc_and_its_error_codes(native, tmp_path):
     program = build("runtime_ipc.cpp", tmp_path)
     found = {mode: run(*native, program, EBBFLOW_CONF=f"mode={mode}") for mode in ("pages", "chunks", "off")}

@@ -32,6 +32,7 @@ impl Lent {
         };
         if own.raw() == PER_THREAD {
             // This may not be the thread that took the guard.
+            self.to_unknown = true;
             return own.device().synchronize();
         }
         // SAFETY: a consumer's handle is valid during its call, and it is not kept.

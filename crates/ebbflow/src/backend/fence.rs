@@ -1,7 +1,7 @@
 //! Points in a stream, and recording them without ruining a graph capture.
 
 use super::stream::StreamKey;
-use super::{CaptureState, RawEvent, RawStream, lock};
+use super::{Backend, CaptureState, RawEvent, RawStream, lock};
 use crate::{Device, DeviceKind, Error, Result};
 use std::fmt;
 use std::ops::Range;
@@ -32,8 +32,17 @@ impl Event {
         self.resets == self.device.resets()
     }
 
+    /// Makes a call on `device` that is given the event, unless that is gone.
+    fn call<T>(&self, device: &Device, call: impl FnOnce(&dyn Backend) -> Result<T>) -> Result<Option<T>> {
+        self.device.using_events(|| self.exists().then(|| device.call(|backend| call(backend))).transpose())
+    }
+
+    fn has_passed(&self) -> Result<bool> {
+        Ok(self.call(&self.device, |backend| backend.has_passed(self.raw))?.unwrap_or(true))
+    }
+
     fn wait(&self) -> Result<()> {
-        self.device.call(|backend| backend.wait_on_host(self.raw))
+        self.call(&self.device, |backend| backend.wait_on_host(self.raw)).map(drop)
     }
 }
 
@@ -54,8 +63,7 @@ pub struct Fence(Arc<Event>);
 impl Fence {
     /// Whether all work before the fence is done. Does not block.
     pub fn has_passed(&self) -> Result<bool> {
-        self.events()
-            .try_fold(true, |passed, event| Ok(passed && event.device.call(|backend| backend.has_passed(event.raw))?))
+        self.events().try_fold(true, |passed, event| Ok(passed && event.has_passed()?))
     }
 
     /// Blocks the host until all work before the fence is done.
@@ -64,8 +72,7 @@ impl Fence {
     }
 
     fn events(&self) -> impl Iterator<Item = &Event> {
-        let fences = std::iter::once(self).chain(self.0.others.get().into_iter().flatten());
-        fences.map(|fence| &*fence.0).filter(|event| event.exists())
+        std::iter::once(self).chain(self.0.others.get().into_iter().flatten()).map(|fence| &*fence.0)
     }
 
     pub(crate) fn device(&self) -> &Device {
@@ -88,7 +95,7 @@ impl Fence {
         let device = self.device();
         let is_cuda = |device: &Device| device.info().kind == DeviceKind::Cuda;
         self.events().try_for_each(|event| match event.device == *device || is_cuda(device) && is_cuda(&event.device) {
-            true => device.call(|backend| backend.wait_on_stream(event.raw, stream)),
+            true => event.call(device, |backend| backend.wait_on_stream(event.raw, stream)).map(drop),
             false => event.wait(),
         })
     }
@@ -102,12 +109,20 @@ impl fmt::Debug for Fence {
 
 impl Device {
     fn record(&self, stream: Option<RawStream>) -> Result<Fence> {
-        let spare = lock(&self.shared.spare_events).pop();
-        let raw = spare.map_or_else(|| self.call(|backend| backend.create_event()), Ok)?;
-        let (place, others) = Default::default();
-        let fence = Fence(Arc::new(Event { device: self.clone(), raw, resets: self.resets(), place, others }));
-        self.call(|backend| backend.record(raw, stream))?;
-        Ok(fence)
+        let fence_of = |raw, resets| {
+            let (place, others) = Default::default();
+            Fence(Arc::new(Event { device: self.clone(), raw, resets, place, others }))
+        };
+        self.using_events(|| {
+            // With no context there is no work, and an event would make one. This passes for an earlier context's.
+            if self.shared.backend.lacks_context() {
+                return Ok(fence_of(0, self.resets().wrapping_sub(1)));
+            }
+            let spare = lock(&self.shared.spare_events).pop();
+            let raw = spare.map_or_else(|| self.call(|backend| backend.create_event()), Ok)?;
+            let fence = fence_of(raw, self.resets());
+            self.call(|backend| backend.record(raw, stream)).map(|()| fence)
+        })
     }
 
     /// A fence on `stream`, or `None` if a capture rules that out.
@@ -154,7 +169,7 @@ impl Device {
         if self.is_capturing() {
             return Ok(None);
         }
-        if self.can_mark_all_streams() {
+        if self.can_mark_all_streams() || self.shared.backend.lacks_context() {
             match self.record(None) {
                 Err(Error::Unsupported(_)) => self.shared.cannot_mark_all.store(true, Relaxed),
                 fence => return fence.map(Some),

@@ -30,6 +30,7 @@ pub mod sim;
 mod staging;
 pub(crate) mod stream;
 mod transfer;
+pub(crate) mod turnstile;
 
 pub(crate) use crate::sync::lock;
 pub(crate) use ebbflow_base::process;
@@ -140,6 +141,10 @@ pub(crate) trait Backend: Send + Sync {
     /// call takes it again.
     fn hold_context(&self, _holds: bool) -> Result<bool> {
         Ok(false)
+    }
+    /// Whether the context has ended or is yet to be made, so that there can be no work. Makes none.
+    fn lacks_context(&self) -> bool {
+        false
     }
     /// Forgets all that went with the context, which has been destroyed. Calls no driver.
     fn forget_context(&self) {}

@@ -1,6 +1,7 @@
 //! Outliving a context. Pages and addresses belong to none; events, streams, chunks, kernels and pinning do.
 
 use super::lock;
+use super::turnstile::Pause;
 use crate::{Device, Result};
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -18,6 +19,16 @@ impl Device {
     /// See [`Backend::hold_context`](super::Backend::hold_context).
     pub(crate) fn hold_context(&self, holds: bool) -> Result<bool> {
         self.call(|backend| backend.hold_context(holds))
+    }
+
+    /// Keeps other threads from using its events for as long as the result lives. Blocks the host until none is.
+    pub(crate) fn pause_events(&self) -> Pause {
+        self.shared.using_events.pause()
+    }
+
+    /// Runs `work`, which uses events, at a time when the context is not ending.
+    pub(super) fn using_events<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.check_process().and_then(|()| self.shared.using_events.pass(work))
     }
 
     /// Says that the context has been destroyed, with all its work. Every fence so far has passed. Calls no driver.

@@ -1,6 +1,7 @@
 //! Allocating for callers of the CUDA driver, under the driver's own rule of stream order.
 
 use super::gpus::Gpu;
+use super::graphs;
 use super::library::Library;
 use super::raw_pool::Entry;
 use crate::sync::Weak;
@@ -13,24 +14,22 @@ impl Gpu {
     /// # Safety
     /// `stream` is a stream of this GPU during this call.
     pub unsafe fn alloc_as_driver(&self, bytes: u64, stream: Option<usize>) -> Result<u64> {
-        let pool = self.raw().for_allocating()?;
-        let block = match stream {
-            None => pool.alloc_idle(bytes),
-            // SAFETY: passed on to the caller.
-            Some(handle) => pool.alloc(bytes, &unsafe { self.stream(handle, false) }),
-        }?;
-        Ok(self.keep(block, Library::Driver))
+        graphs::catch_up();
+        // SAFETY: passed on to the caller.
+        let stream = stream.map(|handle| unsafe { self.stream(handle, false) });
+        // A library makes its lasting state at first use, and knows nothing of the tag that is open then.
+        Ok(self.keep(self.pool.alloc_unrouted(bytes, stream.as_ref())?, Library::Driver))
     }
 
-    /// Frees what [`Gpu::alloc_as_driver`] gave, after the work now on `stream`, or with none, on all streams. Blocks
-    /// as the drop of a block does.
+    /// Frees what [`Gpu::alloc_as_driver`] gave, after the work now on `stream` alone, or with none, on all streams.
+    /// Blocks as the drop of a block does.
     ///
     /// # Safety
     /// `stream` is a stream of this GPU during this call.
     pub unsafe fn free_as_driver(&self, address: u64, stream: Option<usize>) -> Result<()> {
         self.raw().blocks.take(address, Library::Driver, |Entry { mut block, .. }| match stream {
             // SAFETY: passed on to the caller.
-            Some(handle) => block.free_on(&unsafe { self.stream(handle, false) }),
+            Some(handle) => block.free_after(&unsafe { self.stream(handle, false) }),
             None => {
                 block.mark_used_everywhere();
                 Ok(())

@@ -3,22 +3,25 @@
 use super::gpus::Gpu;
 use super::host_pools::{open_pinned_pool, trim_host};
 use super::library::Library;
-use crate::backend::background::Pause;
+use crate::backend::background;
+use crate::backend::turnstile::Pause;
 use crate::{Device, Mode, Result};
 
-/// While it lives, ebbflow has no hold on the context, and its own threads do not call the driver.
+/// While it lives, ebbflow has no hold on the context, its own threads do not call the driver, and no
+/// thread uses the context's events.
 struct Absence {
     device: Device,
     /// The device's resets, if it held the context.
     held_at: Option<u32>,
-    _pause: Pause,
+    _pauses: [Pause; 2],
 }
 
 impl Absence {
     fn new(device: Device, pause: Pause) -> Self {
+        let pauses = [pause, device.pause_events()];
         // A hold that stays only keeps the context from ending at the program's release.
         let held_at = device.hold_context(false).unwrap_or(false).then(|| device.resets());
-        Self { device, held_at, _pause: pause }
+        Self { device, held_at, _pauses: pauses }
     }
 }
 
@@ -34,7 +37,7 @@ impl Drop for Absence {
 /// Gives back what is free on a GPU that is about to be reset. Keep the result until [`notice_reset`] has been called,
 /// or the reset has failed. Blocks as [`crate::Pool::trim`] does.
 pub fn before_reset(ordinal: u32) -> Result<impl Send + Sync + use<>> {
-    let (device, pause) = (Device::cuda(ordinal)?, Pause::new());
+    let (device, pause) = (Device::cuda(ordinal)?, background::pause());
     // A reset is how programs leave a broken context, so it goes ahead even if the memory cannot be given back.
     let _ = (super::trim(Some(ordinal)), trim_host());
     Ok(Absence::new(device, pause))
@@ -52,7 +55,7 @@ pub fn before_release(ordinal: u32) -> Result<Option<impl Send + Sync + use<>>> 
         || device.tenants().len() > usize::from(gpu.is_some())
         || device.keeps_streams()
         || open_pinned_pool().is_some();
-    Ok((!is_needed).then(|| Absence::new(device, Pause::new())))
+    Ok((!is_needed).then(|| Absence::new(device, background::pause())))
 }
 
 /// Says that a GPU's primary context has been destroyed. Returns whether its pool can go on, which it cannot if it

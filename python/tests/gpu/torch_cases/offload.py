@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import io
+import random
 import sys
 import tempfile
 
@@ -14,6 +15,7 @@ from offloaded_programs import Programs
 from torch.distributed.fsdp import fully_shard
 
 PROGRAMS = Programs("cuda", 1024, 1024)
+KINDS = [torch.float32, torch.bfloat16]
 
 
 def fetched():
@@ -59,6 +61,50 @@ def a_loaded_model_moves_too():
             before = fetched()
             model(x).sum().item()
         assert fetched() - before >= 128 * MIB
+
+
+def writes_by_boxed_operators_outlast_a_move():
+    """Their arguments are not at the bottom of the stack that the hook is shown."""
+
+    def scaling(weight, tensor):
+        tensor.add_(1)
+        return weight * 2
+
+    scripted = torch.jit.CompilationUnit("def run(one, tensor):\n  return one.neg(), tensor.add_(one)")
+    one = torch.ones((), device="cuda")
+    writers = [
+        lambda tensor: torch.func.grad(scaling)(one, tensor),
+        lambda tensor: torch.vmap(lambda half: half.addcmul_(one, one))(tensor.view(2, -1)),
+        lambda tensor: scripted.run(one, tensor),
+    ]
+    for write in writers:
+        with headroom(128 * MIB):
+            tensors = [torch.zeros(4 * MIB, device="cuda") for _ in range(16)]
+            for _ in range(4):
+                before = ebbflow.torch.offloading()
+                for tensor in tensors:
+                    write(tensor)
+            assert ebbflow.torch.offloading().written_back_bytes > before.written_back_bytes
+            for tensor in tensors:
+                holds(tensor, 4)
+            del tensors, tensor
+
+
+def a_save_outlasts_moves_in_its_middle():
+    """As when another thread works meanwhile. A save must not take two tensors that had one address for the same."""
+
+    class Sweep:
+        def __reduce__(self):
+            for tensor in random.Random(fetched()).sample(tensors, 48):
+                tensor.neg()
+            return int, ()
+
+    with headroom(128 * MIB):
+        tensors = [torch.ones(4 * MIB // kind.itemsize, dtype=kind, device="cuda") for kind in KINDS * 32]
+        before, file = fetched(), io.BytesIO()
+        torch.save([(tensor, Sweep()) for tensor in tensors], file)
+        assert fetched() > before
+    assert all(saved.eq(1).all() for saved, _ in torch.load(io.BytesIO(file.getvalue()), weights_only=False))
 
 
 def a_tensor_that_is_away_comes_back_to_be_sent():
@@ -184,6 +230,8 @@ GROUPS = {
         nothing_is_armed_while_all_fits,
         frozen_weights_are_written_back_once_and_fetched_as_far_as_they_lack,
         a_loaded_model_moves_too,
+        writes_by_boxed_operators_outlast_a_move,
+        a_save_outlasts_moves_in_its_middle,
         it_stands_down_with_all_back_on_the_device,
         snapshots_and_statistics_follow_the_moves,
         a_driver_call_on_an_address_taken_long_before_reaches_the_tensor,

@@ -73,11 +73,28 @@ impl Context {
         self.handle.store(0, Release);
     }
 
+    /// Whether nobody holds it, so that entering it would make it.
+    pub fn is_absent(&self) -> bool {
+        let mut is_active = 1;
+        self.handle.load(Acquire) == 0
+            && self.api.check_running().is_ok()
+            // SAFETY: writes two integers.
+            && unsafe { driver!(self.api, cuDevicePrimaryCtxGetState(self.device, &mut 0, &mut is_active)) }.is_ok()
+            && is_active == 0
+    }
+
     pub fn enter(&self) -> Result<Entered> {
-        let api = self.api;
-        api.check_running()?;
-        let primary_of = self.is_primary.then_some(self.device);
-        let mut entered = Entered { api, handle: self.handle()?, primary_of, pushed: false, capture_mode: None };
+        self.api.check_running().and_then(|()| self.enter_at(self.handle()?))
+    }
+
+    /// For giving back pages and addresses, which belong to no context. A thread that has none then makes none.
+    pub fn enter_if_present(&self) -> Result<Entered> {
+        if self.is_absent() && current(self.api)? == 0 { self.enter_at(0) } else { self.enter() }
+    }
+
+    fn enter_at(&self, handle: Handle) -> Result<Entered> {
+        let (api, primary_of) = (self.api, self.is_primary.then_some(self.device));
+        let mut entered = Entered { api, handle, primary_of, pushed: false, capture_mode: None };
         if current(api)? != entered.handle {
             // SAFETY: the context is alive, being retained by us or vouched for by the user.
             unsafe { driver!(api, cuCtxPushCurrent_v2(entered.handle)) }?;

@@ -65,6 +65,10 @@ impl Backend for Cuda {
         self.context.api.check_running().and_then(|()| self.context.hold(holds))
     }
 
+    fn lacks_context(&self) -> bool {
+        self.context.is_absent()
+    }
+
     fn forget_context(&self) {
         self.context.forget();
         self.kernels.forget();
@@ -148,6 +152,9 @@ impl Backend for Cuda {
     }
 
     fn capture_state(&self, stream: RawStream) -> Result<CaptureState> {
+        if self.context.is_absent() {
+            return Ok(CaptureState::None);
+        }
         let (context, mut status, mut id) = (self.context.enter()?, 0, 0);
         // SAFETY: the stream is valid, and the call writes one integer.
         if unsafe { driver!(context.api, cuStreamIsCapturing(stream, &mut status) or CAPTURE_IMPLICIT) }? != 0 {

@@ -52,7 +52,7 @@ impl Paging for Cuda {
     }
 
     fn free_addresses(&self, address: u64, len: u64) -> Result<()> {
-        let context = self.context.enter()?;
+        let context = self.context.enter_if_present()?;
         // SAFETY: the range is a whole reservation, whose owner outlives its mappings.
         unsafe { driver!(context.api, cuMemAddressFree(address, len as usize)) }.map(drop)
     }
@@ -70,7 +70,7 @@ impl Paging for Cuda {
     }
 
     fn release_page(&self, page: RawPage) -> Result<()> {
-        let context = self.context.enter()?;
+        let context = self.context.enter_if_present()?;
         // SAFETY: the handle's owner releases it once.
         unsafe { driver!(context.api, cuMemRelease(page)) }.map(drop)
     }
@@ -92,7 +92,7 @@ impl Paging for Cuda {
     }
 
     fn unmap(&self, address: u64, len: u64) -> Result<()> {
-        let context = self.context.enter()?;
+        let context = self.context.enter_if_present()?;
         // SAFETY: the range is a whole mapping, which its owner unmaps once no work uses it.
         unsafe { driver!(context.api, cuMemUnmap(address, len as usize)) }.map(drop)
     }

@@ -57,6 +57,11 @@ impl Pool {
         self.engine().map_or(0, |engine| engine.lock().account().counts().pages_remapped)
     }
 
+    /// Like [`Pool::alloc`], or with no stream [`Pool::alloc_idle`], in the main arena whatever the routes say.
+    pub(crate) fn alloc_unrouted(&self, bytes: u64, stream: Option<&Stream>) -> Result<Block> {
+        self.engine()?.alloc(Wanted { arena: Some(MAIN_ARENA), ..Wanted::new(bytes, stream) })
+    }
+
     /// A block that is wholly on the device, unless that would take relief.
     pub(crate) fn alloc_on_device(&self, bytes: u64, stream: &Stream) -> Result<Option<Block>> {
         match self.try_hit(bytes, stream.key(), stream.lane_hint()) {

@@ -63,13 +63,7 @@ impl Visit<'_> {
     pub fn release_spare(&self) -> Result<bool> {
         let engine = self.0;
         let was_capturing = engine.device().is_capturing();
-        let books = engine.lock();
-        let needs_the_context = !books.outstanding(Scope::Everything).is_empty() || books.has_chunks();
-        drop(books);
-        // Asking for nothing would make the context anew after a reset.
-        if needs_the_context {
-            engine.refuse_unannounced_capture()?;
-        }
+        engine.refuse_unannounced_capture()?;
         engine.fence_outstanding(Scope::Everything, true)?;
         engine.release_spare()?;
         let is_idle = engine.lock().outstanding(Scope::Everything).is_empty();

@@ -137,6 +137,16 @@ impl Block {
         Ok(())
     }
 
+    /// Like [`Block::free_on`], for a `stream` that has been ordered after the work on the block's own, which the free
+    /// then does not wait for.
+    pub(crate) fn free_after(mut self, stream: &Stream) -> Result<()> {
+        let Some(engine) = self.engine()? else { return Ok(()) };
+        let user = engine.identify(stream).inspect_err(|_| self.mark_used_everywhere())?;
+        self.at = engine.lock().rehome(self.at, &user);
+        self.free_slowly(Some((user, stream)));
+        Ok(())
+    }
+
     /// The books of its pool, unless it is empty or inherited.
     fn books(&self) -> Option<Locked<'static>> {
         self.cell.filter(|cell| !cell.is_inherited()).map(PoolCell::lock)
