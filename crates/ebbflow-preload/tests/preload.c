@@ -351,7 +351,7 @@ static void last_release(void) {
   CHECK(stats().held_bytes == 0 && !is_active(0));
 }
 
-/* Under `idle_after`. */
+/* Under `idle_after` or `max_idle`. */
 static void idle_after_last_release(void) {
   allocated(40 * MIB);
   OK(release_twice(0));

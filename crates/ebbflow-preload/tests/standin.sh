@@ -41,6 +41,7 @@ run_preload_tests() {
   EBBFLOW_CONF=mode=chunks preloaded "$work/preload" reset_with_survivor
   EBBFLOW_CONF=idle_after=4ms preloaded "$work/preload" reset
   EBBFLOW_CONF=idle_after=4ms preloaded "$work/preload" idle_after_last_release
+  EBBFLOW_CONF=max_idle=0 preloaded "$work/preload" idle_after_last_release
   EBBFLOW_STANDIN_MEMORY=$((64 << 20)) preloaded "$work/preload" full_card
   preloaded --overflow 32MiB -- "$work/preload" overflow
   for name in blocks pages foreign peer reset failures; do

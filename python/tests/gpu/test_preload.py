@@ -89,8 +89,9 @@ def test_the_pool_outlives_the_context(native, call):
     run(*native, "--limit", "256MiB", sys.executable, CASES / "context_ends.py", call)
 
 
-def test_an_ended_contexts_memory_goes_back_with_no_new_context(native):
-    run(*native, sys.executable, CASES / "idle_context.py", EBBFLOW_CONF="idle_after=100ms")
+@pytest.mark.parametrize("settings", ["idle_after=100ms", "max_idle=0"])
+def test_an_ended_contexts_memory_goes_back_with_no_new_context(native, settings):
+    run(*native, sys.executable, CASES / "idle_context.py", EBBFLOW_CONF=settings)
 
 
 def test_legacy_ipc_and_its_error_codes(native, tmp_path):

@@ -1,6 +1,6 @@
 //! The default pools beside other libraries' captures and contexts. Each test has a process of its own.
 
-use crate::driver::{call, in_own_process, make, open};
+use crate::driver::{call, in_own_process, make, open, usage};
 use ebbflow::Synced;
 use ebbflow::runtime::{self, Announcement, Gpu, Library, UntrackedBlock};
 
@@ -36,13 +36,14 @@ fn free(gpu: &Gpu, address: u64) {
 #[ignore = "needs the stand-in driver"]
 fn a_destroyed_graphs_memory_does_not_go_back_during_the_next_capture() {
     with_gpu("a_destroyed_graphs_memory_does_not_go_back_during_the_next_capture", |gpu, stream| {
-        for collected in [0; 3].map(|_| alloc(gpu, stream)) {
+        for collected in [0; 20].map(|_| alloc(gpu, stream)) {
             let graph = capture(stream, || {
                 free(gpu, collected);
                 free(gpu, alloc(gpu, stream));
             });
             assert_eq!(call!(cuGraphDestroy(graph)), 0);
         }
+        assert!(gpu.pool.stats().held_bytes <= 24 * MIB, "the next capture takes it over");
         gpu.raw().trim().unwrap();
         assert_eq!(gpu.pool.stats().held_bytes, 0);
     });
@@ -86,6 +87,18 @@ fn a_freed_block_that_a_graph_keeps_does_not_keep_its_streams() {
 
 #[test]
 #[ignore = "needs the stand-in driver"]
+fn a_marked_block_may_be_freed_in_a_capture_that_is_not_known() {
+    with_gpu("a_marked_block_may_be_freed_in_a_capture_that_is_not_known", |gpu, stream| {
+        let (marked, side) = (alloc(gpu, stream), make!(cuStreamCreate(1)) as usize);
+        // SAFETY: the tests destroy no stream.
+        unsafe { gpu.raw().register(side).and_then(|()| gpu.raw().mark_used_on(marked, side)) }.unwrap();
+        capture(stream, || _ = alloc(gpu, stream));
+        capture(stream, || free(gpu, marked));
+    });
+}
+
+#[test]
+#[ignore = "needs the stand-in driver"]
 fn a_chunk_in_a_pool_of_pages_is_known_to_end_with_its_context() {
     extern "C" fn refuse_addresses() {
         call!(ebbflow_standin_fail(0, 2));
@@ -98,5 +111,26 @@ fn a_chunk_in_a_pool_of_pages_is_known_to_end_with_its_context() {
         unsafe { gpu.free_as_driver(gpu.alloc_as_driver(8 * MIB, None).unwrap(), None) }.unwrap();
         assert!(runtime::before_release(0).unwrap().is_none());
         assert!(!runtime::notice_reset(0).unwrap());
+    });
+}
+
+#[test]
+#[ignore = "needs the stand-in driver"]
+fn what_a_reset_has_unpinned_is_not_given_out_as_pinned() {
+    with_gpu("what_a_reset_has_unpinned_is_not_given_out_as_pinned", |_, _| {
+        let pool = runtime::pinned_pool().unwrap().pool();
+        let mut block = pool.alloc(8 * MIB).unwrap();
+        for _ in 0..2 {
+            let absence = runtime::before_reset(0).unwrap();
+            assert_eq!(call!(cuDevicePrimaryCtxReset_v2(0)), 0);
+            assert!(runtime::notice_reset(0).unwrap());
+            drop((absence, block));
+            open();
+            block = pool.alloc(8 * MIB).unwrap();
+            assert_eq!(usage().0[2], 8 * MIB);
+        }
+        drop(block);
+        runtime::trim_host().unwrap();
+        assert_eq!(pool.stats().held_bytes, 0);
     });
 }

@@ -88,8 +88,8 @@ pub(super) struct Shared {
     pub shut_down: AtomicBool,
     /// Changes only under the lock of `spare_events`.
     pub resets: AtomicU32,
-    /// For the use of events, which a pool on a peer may make while this context ends.
-    pub using_events: std::sync::Arc<Turnstile>,
+    /// For other devices' pools that use its events.
+    pub peers: std::sync::Arc<Turnstile>,
     pub kept_streams: AtomicUsize,
     pub tally: Tally,
     /// The end of each range of reserved addresses, by its start.
@@ -140,7 +140,7 @@ impl Device {
             generation: process::watch_forks(),
             shut_down: AtomicBool::new(false),
             resets: AtomicU32::new(0),
-            using_events: Default::default(),
+            peers: Default::default(),
             kept_streams: AtomicUsize::new(0),
             tally: Tally::default(),
             reservations: Mutex::default(),

@@ -1,7 +1,7 @@
 //! Points in a stream, and recording them without ruining a graph capture.
 
 use super::stream::StreamKey;
-use super::{Backend, CaptureState, RawEvent, RawStream, lock};
+use super::{CaptureState, RawEvent, RawStream, lock};
 use crate::{Device, DeviceKind, Error, Result};
 use std::fmt;
 use std::ops::Range;
@@ -32,17 +32,8 @@ impl Event {
         self.resets == self.device.resets()
     }
 
-    /// Makes a call on `device` that is given the event, unless that is gone.
-    fn call<T>(&self, device: &Device, call: impl FnOnce(&dyn Backend) -> Result<T>) -> Result<Option<T>> {
-        self.device.using_events(|| self.exists().then(|| device.call(|backend| call(backend))).transpose())
-    }
-
-    fn has_passed(&self) -> Result<bool> {
-        Ok(self.call(&self.device, |backend| backend.has_passed(self.raw))?.unwrap_or(true))
-    }
-
     fn wait(&self) -> Result<()> {
-        self.call(&self.device, |backend| backend.wait_on_host(self.raw)).map(drop)
+        self.device.call(|backend| backend.wait_on_host(self.raw))
     }
 }
 
@@ -63,16 +54,19 @@ pub struct Fence(Arc<Event>);
 impl Fence {
     /// Whether all work before the fence is done. Does not block.
     pub fn has_passed(&self) -> Result<bool> {
-        self.events().try_fold(true, |passed, event| Ok(passed && event.has_passed()?))
+        self.all_events(|event| event.device.call(|backend| backend.has_passed(event.raw)))
     }
 
     /// Blocks the host until all work before the fence is done.
     pub fn wait(&self) -> Result<()> {
-        self.events().try_for_each(Event::wait)
+        self.all_events(|event| event.wait().map(|()| true)).map(drop)
     }
 
-    fn events(&self) -> impl Iterator<Item = &Event> {
-        std::iter::once(self).chain(self.0.others.get().into_iter().flatten()).map(|fence| &*fence.0)
+    /// Whether `test` holds for each of its events that still exists.
+    fn all_events(&self, test: impl Fn(&Event) -> Result<bool>) -> Result<bool> {
+        let test = |Self(event): &Self| if event.exists() { test(event) } else { Ok(true) };
+        let mut others = self.0.others.get().into_iter().flatten();
+        others.try_fold(test(self)?, |holds, other| Ok(holds && other.device().as_peer(|| test(other))?))
     }
 
     pub(crate) fn device(&self) -> &Device {
@@ -94,10 +88,11 @@ impl Fence {
     pub(crate) fn hold_back(&self, stream: RawStream) -> Result<()> {
         let device = self.device();
         let is_cuda = |device: &Device| device.info().kind == DeviceKind::Cuda;
-        self.events().try_for_each(|event| match event.device == *device || is_cuda(device) && is_cuda(&event.device) {
-            true => event.call(device, |backend| backend.wait_on_stream(event.raw, stream)).map(drop),
+        let hold_back = |event: &Event| match event.device == *device || is_cuda(device) && is_cuda(&event.device) {
+            true => device.call(|backend| backend.wait_on_stream(event.raw, stream)),
             false => event.wait(),
-        })
+        };
+        self.all_events(|event| hold_back(event).map(|()| true)).map(drop)
     }
 }
 
@@ -113,16 +108,15 @@ impl Device {
             let (place, others) = Default::default();
             Fence(Arc::new(Event { device: self.clone(), raw, resets, place, others }))
         };
-        self.using_events(|| {
-            // With no context there is no work, and an event would make one. This passes for an earlier context's.
-            if self.shared.backend.lacks_context() {
-                return Ok(fence_of(0, self.resets().wrapping_sub(1)));
-            }
-            let spare = lock(&self.shared.spare_events).pop();
-            let raw = spare.map_or_else(|| self.call(|backend| backend.create_event()), Ok)?;
-            let fence = fence_of(raw, self.resets());
-            self.call(|backend| backend.record(raw, stream)).map(|()| fence)
-        })
+        self.check_process()?;
+        // With no context there is no work, and an event would make one. This passes for an earlier context's.
+        if self.shared.backend.lacks_context() {
+            return Ok(fence_of(0, self.resets().wrapping_sub(1)));
+        }
+        let spare = lock(&self.shared.spare_events).pop();
+        let raw = spare.map_or_else(|| self.call(|backend| backend.create_event()), Ok)?;
+        let fence = fence_of(raw, self.resets());
+        self.call(|backend| backend.record(raw, stream)).map(|()| fence)
     }
 
     /// A fence on `stream`, or `None` if a capture rules that out.
@@ -149,7 +143,7 @@ impl Device {
         let Some(fence) = self.fence_device(blocking)? else { return Ok(None) };
         let mut others = Vec::with_capacity(peers.len());
         for peer in peers {
-            match peer.fence_device(blocking) {
+            match peer.as_peer(|| peer.fence_device(blocking)) {
                 Ok(None) => return Ok(None),
                 // Its context is gone, and so is its work.
                 Err(Error::ShutDown) => {}

@@ -14,6 +14,11 @@ impl Pinner {
         Arc::new(Self { device: device.clone(), source: Device::pinned_by(device) })
     }
 
+    /// How often the context that pins has ended, and all pinning with it.
+    pub fn resets(&self) -> u32 {
+        self.device.resets()
+    }
+
     /// The device whose chunks are pinned.
     pub fn source(&self) -> &Device {
         &self.source

@@ -21,14 +21,14 @@ impl Device {
         self.call(|backend| backend.hold_context(holds))
     }
 
-    /// Keeps other threads from using its events for as long as the result lives. Blocks the host until none is.
-    pub(crate) fn pause_events(&self) -> Pause {
-        self.shared.using_events.pause()
+    /// Keeps other devices' pools from its events for as long as the result lives. Blocks the host until none uses one.
+    pub(crate) fn pause_peers(&self) -> Pause {
+        self.shared.peers.pause()
     }
 
-    /// Runs `work`, which uses events, at a time when the context is not ending.
-    pub(super) fn using_events<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.check_process().and_then(|()| self.shared.using_events.pass(work))
+    /// Runs `work` for another device's pool, at a time when this context is not ending. The program cannot see to that.
+    pub(super) fn as_peer<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.check_process().and_then(|()| self.shared.peers.pass(work))
     }
 
     /// Says that the context has been destroyed, with all its work. Every fence so far has passed. Calls no driver.

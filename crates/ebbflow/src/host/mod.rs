@@ -6,6 +6,7 @@
 mod allocator;
 mod block;
 mod buffer;
+mod resets;
 mod waiting;
 
 pub use block::HostBlock;
@@ -14,6 +15,7 @@ pub use buffer::HostBuffer;
 use crate::backend::pinner::Pinner;
 use crate::pool::{Holdback, Policy};
 use crate::{Amount, Config, Device, Error, Mode, OutOfMemory, Pool, Result, Stats, Stream};
+use resets::Resets;
 use std::fmt;
 use std::num::NonZeroU8;
 use std::sync::Arc;
@@ -24,6 +26,7 @@ const PATIENCE: usize = 4;
 
 struct Shared {
     waiting: Waiting,
+    resets: Resets,
     pool: Pool,
     /// Last, so that it outlasts the pool.
     pinner: Option<Arc<Pinner>>,
@@ -64,7 +67,8 @@ impl HostPool {
         // Settings meant for a GPU's pool should do here too.
         let config = Config { mode: config.mode.filter(|&mode| mode != Mode::Pages), overflow: None, ..config.clone() };
         let (pool, stream) = (Pool::open(source, &config, Policy::HOST)?, source.default_stream());
-        let shared = Arc::new(Shared { waiting: Waiting::default(), pool, pinner });
+        let resets = Resets::after(pinner.as_deref().map_or(0, Pinner::resets));
+        let shared = Arc::new(Shared { waiting: Waiting::default(), resets, pool, pinner });
         shared.pool.set_holdback(Arc::downgrade(&shared) as _)?;
         Ok(Self {
             shared,
@@ -159,6 +163,7 @@ impl Shared {
     fn alloc(&self, bytes: u64, alignment: u64, stream: &Stream) -> Result<crate::Block> {
         self.pool.device().check_process()?;
         self.waiting.poll(PATIENCE);
+        self.resets.notice(self.pinner.as_deref().map_or(0, Pinner::resets), &self.pool, stream)?;
         self.pool.alloc_aligned(bytes, alignment, stream)
     }
 }

@@ -1,14 +1,17 @@
 //! The memory of graphs whose makers know nothing of the pool. Each has an arena for as long as the driver keeps it.
 
 use super::library::Library;
+use super::raw_pool::RawPool;
 use super::unforked::Unforked;
 use crate::sync::{Arc, SpinLock, process_wide};
-use crate::{Arena, Block, Capture, Error, Pool, Result, Stream};
+use crate::{Arena, Block, Capture, Device, Error, Pool, Result, Stream};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
 /// What a graph's launches may use.
 struct Graph {
-    _arena: Arena,
+    arena: Arena,
+    /// The device, if the arena is the pool's own and has no tag, so that a later capture there may have it.
+    spare_on: Option<Device>,
     /// Older blocks that were freed during the capture, and perhaps during others too.
     inputs: Vec<Arc<Block>>,
     is_gone: Arc<AtomicBool>,
@@ -54,14 +57,14 @@ impl Announcement {
     /// For once the capture has begun on `stream`. The announcement then ends with it. Does not block.
     pub fn follow(self, stream: &Stream) -> Result<()> {
         self.witness.join_capture(stream)?;
-        self.tie_to_graph()
+        self.tie_to_graph(None)
     }
 
-    fn tie_to_graph(self) -> Result<()> {
+    fn tie_to_graph(self, spare_on: Option<Device>) -> Result<()> {
         let Self { capture, arena, witness } = self;
         let graphs = GRAPHS.get()?.unwrap_or_else(|| GRAPHS.set(SpinLock::new(Graphs::default())));
         let is_gone = Arc::new(AtomicBool::new(false));
-        let graph = Graph { _arena: arena, inputs: Vec::new(), is_gone: is_gone.clone() };
+        let graph = Graph { arena, spare_on, inputs: Vec::new(), is_gone: is_gone.clone() };
         witness.run_after_graph(move || {
             is_gone.store(true, SeqCst);
             ANY_GONE.store(true, SeqCst);
@@ -92,7 +95,16 @@ fn follow_late(pool: &Pool, library: Library, stream: &Stream) -> Result<()> {
     // Announcing fences earlier frees, but the pool sees that a strict stream is capturing, and spares the capture.
     let witness = pool.device().create_stream()?.strict(library.number());
     witness.join_capture(stream)?;
-    Announcement::with_witness(pool.arena()?, witness)?.tie_to_graph()
+    let device = (!RawPool::may_be_tagged()).then(|| pool.device().clone());
+    let arena = device.as_ref().and_then(take_spare_arena).map_or_else(|| pool.arena(), Ok)?;
+    Announcement::with_witness(arena, witness)?.tie_to_graph(device)
+}
+
+/// That of a graph which is gone. A program that allocates only in captures gives no chance to free it.
+fn take_spare_arena(device: &Device) -> Option<Arena> {
+    let is_spare = |graph: &mut Graph| graph.spare_on.as_ref() == Some(device) && graph.is_gone.load(SeqCst);
+    let spare = GRAPHS.own()?.lock().captured.extract_if(.., is_spare).next();
+    spare.map(|graph| graph.arena)
 }
 
 /// Tells which captures begin later than now.
@@ -115,6 +127,9 @@ pub(super) fn free(mut block: Block, born: u32) {
     }
     // A free may come from a collector, in a capture that is not yet known.
     catch_up_unless(|| true);
+    if !may_use(born) {
+        return;
+    }
     block.let_go_of_marks();
     let (Some(graphs), block) = (GRAPHS.own(), Arc::new(block)) else { return };
     for capture in graphs.lock().under_way.iter_mut().filter(|capture| capture.number >= born) {

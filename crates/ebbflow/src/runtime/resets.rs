@@ -8,7 +8,7 @@ use crate::backend::turnstile::Pause;
 use crate::{Device, Mode, Result};
 
 /// While it lives, ebbflow has no hold on the context, its own threads do not call the driver, and no
-/// thread uses the context's events.
+/// other device's pool uses the context's events.
 struct Absence {
     device: Device,
     /// The device's resets, if it held the context.
@@ -18,7 +18,7 @@ struct Absence {
 
 impl Absence {
     fn new(device: Device, pause: Pause) -> Self {
-        let pauses = [pause, device.pause_events()];
+        let pauses = [pause, device.pause_peers()];
         // A hold that stays only keeps the context from ending at the program's release.
         let held_at = device.hold_context(false).unwrap_or(false).then(|| device.resets());
         Self { device, held_at, _pauses: pauses }

@@ -148,6 +148,20 @@ fn second_copies_never_cause_a_refusal_and_a_trim_frees_them() {
 }
 
 #[test]
+fn second_copies_make_way_on_a_full_host_for_what_has_to_leave() {
+    with("limit=128MiB,overflow=224MiB", |framework| {
+        let (extra, weights) = (load(framework, 2, WEIGHT), churned(framework));
+        assert_eq!(framework.pool.stats().overflow_held_bytes, 224 * MIB);
+        repeat(framework, 4, |it| infer(it, &extra, 0.0));
+        assert!(!extra.iter().any(Tensor::is_away));
+        repeat(framework, 4, |it| infer(it, &weights, 0.0));
+        let used_away = framework.used_away;
+        repeat(framework, 2, |it| infer(it, &weights, 0.0));
+        assert!(extra.iter().all(Tensor::is_away) && framework.used_away == used_away);
+    });
+}
+
+#[test]
 fn any_driver_call_may_fail() {
     for skip in (0..600).step_by(3) {
         with(SMALL_CARD, |framework| {

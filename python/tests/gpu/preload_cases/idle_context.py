@@ -1,4 +1,4 @@
-"""Under `idle_after`, a context's memory goes back after its last release, and no other context is made for that."""
+"""A context's memory goes back after its last release, and no other context is made for that."""
 
 import ctypes
 import time

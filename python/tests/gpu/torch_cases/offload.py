@@ -70,7 +70,7 @@ def writes_by_boxed_operators_outlast_a_move():
         tensor.add_(1)
         return weight * 2
 
-    scripted = torch.jit.CompilationUnit("def run(one, tensor):\n  return one.neg(), tensor.add_(one)")
+    scripted = torch.jit.CompilationUnit("def run(one, tensor):\n  return one.neg(), tensor.add_(one)\n")
     one = torch.ones((), device="cuda")
     writers = [
         lambda tensor: torch.func.grad(scaling)(one, tensor),
@@ -83,8 +83,10 @@ def writes_by_boxed_operators_outlast_a_move():
             for _ in range(4):
                 before = ebbflow.torch.offloading()
                 for tensor in tensors:
+                    # This fetches it, and the host keeps its copy.
+                    tensor.sum()
                     write(tensor)
-            assert ebbflow.torch.offloading().written_back_bytes > before.written_back_bytes
+            assert ebbflow.torch.offloading().written_back_bytes >= before.written_back_bytes + 128 * MIB
             for tensor in tensors:
                 holds(tensor, 4)
             del tensors, tensor

@@ -87,15 +87,15 @@ impl Context {
         self.api.check_running().and_then(|()| self.enter_at(self.handle()?))
     }
 
-    /// For giving back pages and addresses, which belong to no context. A thread that has none then makes none.
+    /// For giving back pages and addresses, which belong to no context, without making one.
     pub fn enter_if_present(&self) -> Result<Entered> {
-        if self.is_absent() && current(self.api)? == 0 { self.enter_at(0) } else { self.enter() }
+        if self.is_absent() { self.enter_at(0) } else { self.enter() }
     }
 
     fn enter_at(&self, handle: Handle) -> Result<Entered> {
         let (api, primary_of) = (self.api, self.is_primary.then_some(self.device));
         let mut entered = Entered { api, handle, primary_of, pushed: false, capture_mode: None };
-        if current(api)? != entered.handle {
+        if handle != 0 && current(api)? != handle {
             // SAFETY: the context is alive, being retained by us or vouched for by the user.
             unsafe { driver!(api, cuCtxPushCurrent_v2(entered.handle)) }?;
             entered.pushed = true;

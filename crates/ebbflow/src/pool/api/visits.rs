@@ -63,7 +63,12 @@ impl Visit<'_> {
     pub fn release_spare(&self) -> Result<bool> {
         let engine = self.0;
         let was_capturing = engine.device().is_capturing();
-        engine.refuse_unannounced_capture()?;
+        let books = engine.lock();
+        let could_ruin_a_capture = !books.outstanding(Scope::Everything).is_empty() || books.has_chunks();
+        drop(books);
+        if could_ruin_a_capture {
+            engine.refuse_unannounced_capture()?;
+        }
         engine.fence_outstanding(Scope::Everything, true)?;
         engine.release_spare()?;
         let is_idle = engine.lock().outstanding(Scope::Everything).is_empty();
