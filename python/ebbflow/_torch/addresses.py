@@ -18,10 +18,13 @@ def watch(torch: ModuleType, library: ctypes.CDLL) -> None:
     identity_of = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_void_p)(("ebbflow_identity_of", library))
 
     def keeping(kind: Any, keep: Callable[[int], None], original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
+        # `torch.compile` asks a method for its class.
+        @functools.wraps(original, (*functools.WRAPPER_ASSIGNMENTS, "__objclass__"))
         def give_address(owner: Any, *args: Any, **kwargs: Any) -> Any:
             if isinstance(owner, kind):
-                keep(owner._cdata)
+                # A subclass would be asked about the attribute, and may allow only what it knows.
+                with torch._C.DisableTorchFunction():
+                    keep(owner._cdata)
             return original(owner, *args, **kwargs)
 
         return give_address

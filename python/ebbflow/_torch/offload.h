@@ -71,6 +71,17 @@ class Offload {
     if (Entry* entry = ledger_->keep(data.get()); entry && !entry->block.segments) table->keep(&entry->lease);
   }
 
+  // The same for one that has to be on the device. No operator may have seen it yet, if it was the first to overflow.
+  static void keep_on_device(c10::StorageImpl& storage) {
+    const c10::DataPtr& data = Holder::data_of(storage);
+    if (is_armed() && !forked && data.device().is_cuda() && may_recall()) {
+      WithoutGil released;
+      Turn turn(data.device().index());
+      follow(storage);
+    }
+    keep(data, kMakingRoom);
+  }
+
   // What to compare in place of a storage's address, which may pass to another. Asking leaves no trace.
   static void* identity_of(c10::StorageImpl& storage) {
     const c10::DataPtr& data = Holder::data_of(storage);

@@ -27,7 +27,9 @@ class PinnedAllocator final : public at::HostAllocator {
     watch_forks();
     Pinned* pinned = nullptr;
     void* address = nullptr;
-    check(table->pin(c10::cuda::current_device(), bytes, &pinned, &address));
+    // The current device may be one that the program does not use, and pinning would make a context there.
+    auto in_use = c10::cuda::getDeviceIndexWithPrimaryContext();
+    check(table->pin(in_use ? *in_use : c10::cuda::current_device(), bytes, &pinned, &address));
     auto block = std::make_shared<HostBlock>(pinned, bytes);
     std::int64_t held = table->pinned_held();
     // A kernel in the graph may be given the address directly, with no copy that would be reported.

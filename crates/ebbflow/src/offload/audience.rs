@@ -2,6 +2,9 @@
 //!
 //! A buffer's new address is valid on its own stream at once. Code that reports nothing, such as an extension, may take
 //! it to any of these, so they wait for each move too.
+//!
+//! Each transfer waits for them in turn. Its target may be memory that the program has freed with their work on it still
+//! queued, which is sound for as long as the program itself allocates nothing on that memory's stream.
 
 use super::buffer::Buffer;
 use crate::{Result, Stream};
@@ -19,8 +22,17 @@ impl Audience {
         Ok(())
     }
 
+    /// Orders `via`, which is about to transfer a buffer, after their work so far.
+    pub fn precede(&self, buffer: &Buffer, via: &Stream) -> Result<()> {
+        self.others(buffer).try_for_each(|stream| via.wait_for(&stream.fence()?))
+    }
+
+    fn others(&self, buffer: &Buffer) -> impl Iterator<Item = &Stream> {
+        self.0.iter().filter(|stream| !buffer.is_on(stream))
+    }
+
     /// Orders them all after a buffer's last transfer.
     pub fn wait_for(&self, buffer: &Buffer) -> Result<()> {
-        self.0.iter().filter(|stream| !buffer.is_on(stream)).try_for_each(|stream| buffer.lend_to(stream))
+        self.others(buffer).try_for_each(|stream| buffer.lend_to(stream))
     }
 }

@@ -111,6 +111,11 @@ impl Buffer {
         self.users <= askers && self.holder.is_some() && self.shared_until.is_none()
     }
 
+    /// Blocks the host until no other stream's work keeps it from moving.
+    pub fn await_other_streams(&mut self) {
+        self.shared_until.take_if(|fence| fence.wait().is_ok());
+    }
+
     pub fn is_on(&self, stream: &Stream) -> bool {
         self.link.stream.key().plain() == stream.key().plain()
     }

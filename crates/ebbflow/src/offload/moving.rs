@@ -4,7 +4,7 @@ use super::buffer::{Buffer, Refusal};
 use super::state::{State, Work};
 use super::{Recall, Use};
 use crate::spill::{Excess, Id, Plan, Standing};
-use crate::{Block, Result, Stream};
+use crate::{Block, Error, Result, Stream};
 use std::collections::BTreeSet;
 
 /// Indices of the streams for transfers.
@@ -109,6 +109,9 @@ impl State {
         let away = self.away(which);
         let mut is_back = |id| {
             let Some(buffer) = self.buffers.get_mut(&id) else { return true };
+            if victims == Victims::Any {
+                buffer.await_other_streams();
+            }
             buffer.can_move(0) && (buffer.has_copy() || self.fetch(id, victims)) && self.swap(id)
         };
         away.into_iter().filter(|&id| !is_back(id)).count() == 0
@@ -259,11 +262,23 @@ impl State {
         is_fetched
     }
 
+    fn transfer_streams(&mut self) -> Result<[Stream; 2]> {
+        let create = || self.pool.device().create_stream();
+        let streams = self.streams.clone().map_or_else(|| Ok::<_, Error>([create()?, create()?]), Ok)?;
+        Ok(self.streams.insert(streams).clone())
+    }
+
+    /// Has all later transfers wait for a stream that the audience cannot keep.
+    pub fn transfer_after(&mut self, stream: &Stream) -> Result<()> {
+        let fence = stream.fence()?;
+        self.transfer_streams()?.iter().try_for_each(|via| via.wait_for(&fence))
+    }
+
     fn transfer(&mut self, id: Id, copy: Block, direction: usize) -> bool {
-        let create = || self.pool.device().create_stream().ok();
-        self.streams = self.streams.take().or_else(|| Some([create()?, create()?]));
-        let via = self.streams.as_ref().map(|streams| streams[direction].clone());
-        via.is_some_and(|via| self.try_move(id, |buffer| buffer.transfer(copy, &via)))
+        let Ok(streams) = self.transfer_streams() else { return false };
+        let via = &streams[direction];
+        let is_ordered = self.buffers.get(&id).is_some_and(|buffer| self.audience.precede(buffer, via).is_ok());
+        is_ordered && self.try_move(id, |buffer| buffer.transfer(copy, via))
     }
 
     pub fn swap(&mut self, id: Id) -> bool {

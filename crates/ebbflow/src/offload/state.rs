@@ -260,6 +260,10 @@ impl State {
     }
 
     pub fn end(&mut self, work: &Work) {
+        if work.stream.is_borrowed() && !work.is_captured {
+            // A device that cannot be waited for runs nothing more.
+            let _ = self.transfer_after(&work.stream).or_else(|_| work.stream.synchronize());
+        }
         let mut after_all = None;
         for &id in &work.buffers {
             let Some(buffer) = self.buffers.get_mut(&id) else { continue };

@@ -77,6 +77,8 @@ fn what_has_to_be_on_the_device_comes_back_at_the_cost_of_others() {
     with(SMALL_CARD, |framework| {
         let weights = churned(framework);
         let away = weights.iter().find(|weight| weight.is_away()).unwrap();
+        let other = Framework::stream(framework.sim);
+        framework.run(Op { name: "sum", reads: &[away], stream: Some(&other), is_opaque: true, ..Op::default() });
         framework.offloader.recall(Recall::MakingRoom(away.id().unwrap()));
         assert!(!away.is_away());
     });
@@ -116,19 +118,41 @@ fn once_it_has_stood_down_any_stream_may_use_what_came_back() {
 }
 
 #[test]
-fn a_stalled_stream_keeps_what_it_reads_and_holds_up_nothing_else() {
+fn a_stalled_stream_keeps_what_it_reads_and_does_not_block_the_host() {
     with(SMALL_CARD, |framework| {
         let (weights, other) = (churned(framework), Framework::stream(framework.sim));
         let stall = framework.sim.stall(&other);
         framework.run(Op { name: "sum", reads: &[&weights[15]], stream: Some(&other), ..Op::default() });
-        let address = weights[15].address();
-        assert!(repeat(framework, 2, |it| infer(it, &weights[..15], 0.0)).fetched > 0);
-        assert_eq!(weights[15].address(), address);
+        let (address, before) = (weights[15].address(), framework.offloader.stats().fetched);
+        (0..2).for_each(|_| infer(framework, &weights[..15], 0.0));
+        assert!(framework.offloader.stats().fetched > before && weights[15].address() == address);
         drop(stall);
-        other.synchronize().unwrap();
+        framework.sim.device().synchronize().unwrap();
         press(framework);
         assert!(weights[15].is_away());
     });
+}
+
+/// As `x = layer(x)` does on a side stream. The program allocates nothing on the first before it has joined them.
+#[test]
+fn no_move_lands_on_what_was_freed_under_another_streams_work() {
+    for is_borrowed in [false, true] {
+        with(SMALL_CARD, |framework| {
+            let (weights, kept) = (churned(framework), Framework::stream(framework.sim));
+            // SAFETY: the stream outlives this.
+            let borrowed = unsafe { ebbflow::Stream::borrow(framework.sim.device(), kept.raw()) };
+            let side = if is_borrowed { &borrowed } else { &kept };
+            let input = framework.make("input", 0.0, &[], 3 * WEIGHT);
+            side.wait_for(&framework.stream.fence().unwrap()).unwrap();
+            framework.run(Op { name: "sum", reads: &[&input], stream: Some(side), ..Op::default() });
+            drop(input);
+            let (away, before) = (weights.iter().find(|it| it.is_away()).unwrap(), framework.offloader.stats().fetched);
+            framework.run(Op { name: "sum", reads: &[away], stream: Some(side), ..Op::default() });
+            assert!(framework.offloader.stats().fetched > before);
+            framework.stream.wait_for(&side.fence().unwrap()).unwrap();
+            framework.finish_step();
+        });
+    }
 }
 
 #[test]

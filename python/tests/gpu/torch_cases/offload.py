@@ -122,6 +122,52 @@ def a_tensor_that_is_away_comes_back_to_be_sent():
             holds(tensors[at], at)
 
 
+def the_first_tensor_to_overflow_comes_back_to_be_sent_from_a_busy_gpu():
+    with headroom(128 * MIB):
+        tensors = [filled(16 * MIB, 1)]
+        while not ebbflow.torch.offloading().is_armed:
+            tensors.append(tensors[0] + 1)
+        storage = tensors.pop().untyped_storage()
+        del tensors
+        torch.cuda._sleep(100_000_000)
+        *_, counter, offset, _, _ = storage._share_cuda_()
+        storage._release_ipc_counter_cuda(counter, offset)
+
+
+def subclasses_give_their_addresses():
+    class Plain(torch.Tensor):
+        pass
+
+    class Strict(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, *args, **kwargs):
+            is_known = function.__name__ == "data_ptr"
+            return super().__torch_function__(function, *args, **kwargs) if is_known else NotImplemented
+
+    tensor = torch.ones(2, device="cuda")
+    equal(tensor.as_subclass(Strict).data_ptr(), tensor.data_ptr())
+    compiled = torch.compile(lambda x: x if (x + 1).data_ptr() else None, backend="eager")
+    assert compiled(tensor.as_subclass(Plain)) is not None
+
+
+def no_move_lands_on_what_was_freed_under_a_side_streams_work():
+    side = torch.cuda.Stream()
+    with headroom(128 * MIB):
+        weights = [filled(16 * MIB, 2) for _ in range(16)]
+        for weight in weights * 3:
+            weight.max()
+        x, before = filled(48 * MIB, 1), fetched()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(400_000_000)
+            largest = x.max()
+            del x
+            for weight in weights:
+                weight.max()
+        torch.cuda.current_stream().wait_stream(side)
+        assert largest.item() == 1 and fetched() > before
+
+
 def it_stands_down_with_all_back_on_the_device():
     with headroom(256 * MIB):
         kept = [filled(32 * MIB, at) for at in range(4)]
@@ -235,6 +281,9 @@ GROUPS = {
         writes_by_boxed_operators_outlast_a_move,
         a_save_outlasts_moves_in_its_middle,
         it_stands_down_with_all_back_on_the_device,
+        the_first_tensor_to_overflow_comes_back_to_be_sent_from_a_busy_gpu,
+        subclasses_give_their_addresses,
+        no_move_lands_on_what_was_freed_under_a_side_streams_work,
         snapshots_and_statistics_follow_the_moves,
         a_driver_call_on_an_address_taken_long_before_reaches_the_tensor,
         other_streams_stall_allocate_and_share_the_weights,
