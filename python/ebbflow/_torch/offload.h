@@ -185,7 +185,8 @@ class Offload {
   static void leave(const at::RecordFunction& call, at::ObserverContext* context) {
     if (!context || forked) return;
     Arguments results;
-    for (const c10::IValue& output : last({call.outputs().data(), call.outputs().size()}, call.num_outputs())) gather(output, false, results);
+    c10::ArrayRef<const c10::IValue> stack(call.outputs().data(), call.outputs().size());
+    for (const c10::IValue& output : last(stack, call.num_outputs())) gather(output, false, results);
     see(results);
     if (static_cast<Call*>(context)->kind == Operator::kForeign) {
       thread_.foreign -= 1;
