@@ -57,7 +57,7 @@ class Offload {
 
   // Leaves a block where it is for good. Blocks the host until its last move is done.
   static void keep(const c10::DataPtr& data, Recall recall = kNever) {
-    if (forked || !data.device().is_cuda() || data.device().index() < 0) return;
+    if (forked || !is_on_a_gpu(data)) return;
     if (!is_armed_) {
       ledger_->keep(data.get());
       // It may have been armed meanwhile.
@@ -65,6 +65,11 @@ class Offload {
     }
     WithoutGil released;
     Turn turn(data.device().index());
+    // Its taker works on the current stream. A collective's own is left out: moves that waited for it could deadlock.
+    if (thread_.collectives == 0) {
+      auto stream = c10::cuda::getCurrentCUDAStream(data.device().index());
+      table->notice_stream(data.device().index(), stream, is_lasting(stream));
+    }
     if (Entry* entry = ledger_->find(data.get()); entry && !entry->block.segments && recall != kNever && may_recall()) {
       table->recall(data.device().index(), &entry->lease, recall == kMakingRoom);
     }
@@ -74,7 +79,7 @@ class Offload {
   // The same for one that has to be on the device. No operator may have seen it yet, if it was the first to overflow.
   static void keep_on_device(c10::StorageImpl& storage) {
     const c10::DataPtr& data = Holder::data_of(storage);
-    if (is_armed() && !forked && data.device().is_cuda() && may_recall()) {
+    if (is_armed() && !forked && is_on_a_gpu(data) && may_recall()) {
       WithoutGil released;
       Turn turn(data.device().index());
       follow(storage);
@@ -85,7 +90,7 @@ class Offload {
   // What to compare in place of a storage's address, which may pass to another. Asking leaves no trace.
   static void* identity_of(c10::StorageImpl& storage) {
     const c10::DataPtr& data = Holder::data_of(storage);
-    if (forked || !data.device().is_cuda() || data.device().index() < 0) return data.get();
+    if (forked || !is_on_a_gpu(data)) return data.get();
     Turn turn(data.device().index());
     // Only a block that is kept can have a second storage.
     Entry* entry = ledger_->find(data.get());
@@ -121,8 +126,8 @@ class Offload {
   };
 
   struct Thread {
-    // The operators that it is in.
-    int kernels, foreign;
+    // The operators that it is in. Collectives count as foreign too.
+    int kernels, foreign, collectives;
     // Of the outermost kernel. The operation begins with its first tensor or block on a GPU.
     std::uint64_t name;
     bool may_move;
@@ -145,6 +150,9 @@ class Offload {
 
   using Arguments = c10::SmallVector<Argument, 8>;
 
+  // Memory from elsewhere may name no device.
+  static bool is_on_a_gpu(const c10::DataPtr& data) { return data.device().is_cuda() && data.device().index() >= 0; }
+
   static bool may_recall() { return thread_.kernels == 0 && Threads::are_clear(); }
 
   // Adds or removes the hook, as the pools ask.
@@ -165,7 +173,7 @@ class Offload {
     if (forked) return nullptr;
     const Operator& facts = Operator::of(call);
     if (facts.kind == Operator::kTransparent) return nullptr;
-    if (facts.kind == Operator::kForeign) {
+    if (facts.kind != Operator::kKernel) {
       thread_.foreign += 1;
     } else if (thread_.kernels++ == 0) {
       thread_.name = facts.name;
@@ -179,16 +187,19 @@ class Offload {
       gather(inputs[at], at < facts.writes.size() && facts.writes[at], arguments);
     }
     see(arguments);
+    thread_.collectives += facts.kind == Operator::kCollective;
     return std::make_unique<Call>(facts.kind);
   }
 
   static void leave(const at::RecordFunction& call, at::ObserverContext* context) {
     if (!context || forked) return;
+    Operator::Kind kind = static_cast<Call*>(context)->kind;
+    thread_.collectives -= kind == Operator::kCollective;
     Arguments results;
     c10::ArrayRef<const c10::IValue> stack(call.outputs().data(), call.outputs().size());
     for (const c10::IValue& output : last(stack, call.num_outputs())) gather(output, false, results);
     see(results);
-    if (static_cast<Call*>(context)->kind == Operator::kForeign) {
+    if (kind != Operator::kKernel) {
       thread_.foreign -= 1;
     } else if (--thread_.kernels == 0) {
       if (Operation* operation = std::exchange(thread_.operation, nullptr)) {
@@ -227,7 +238,7 @@ class Offload {
     Arguments movable;
     for (const Argument& argument : arguments) {
       const c10::DataPtr& data = Holder::data_of(*argument.storage);
-      if (data.device().index() < 0) continue;
+      if (!is_on_a_gpu(data)) continue;
       bool is_ours = thread_.foreign == 0 && is_at_home(data.device().index());
       if (argument.storage->sym_nbytes().maybe_as_int().value_or(0) <= std::int64_t{kLargestSmall}) continue;
       is_ours ? movable.push_back(argument) : keep(data, WithoutGil::is_held() ? kNever : kIfAllFits);

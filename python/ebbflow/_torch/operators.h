@@ -22,6 +22,8 @@ struct Operator {
     kKernel,
     // An extension's, which may keep addresses or use other streams.
     kForeign,
+    // The same, but it keeps its tensors alive for the streams of its own.
+    kCollective,
   };
 
   Kind kind = kTransparent;
@@ -31,12 +33,13 @@ struct Operator {
   std::vector<bool> writes;
 
   static const Operator& of(const at::RecordFunction& call) {
-    static const Operator transparent, foreign{kForeign, 0, false, {}};
+    static const Operator transparent, foreign{kForeign, 0, false, {}}, collective{kCollective, 0, false, {}};
     std::string_view name = call.name();
     if (call.scope() == at::RecordScope::BACKWARD_FUNCTION) {
       return name.starts_with("torch::autograd::CppNode") ? foreign : transparent;
     } else if (!name.starts_with("aten::")) {
-      return call.operator_name() ? foreign : transparent;
+      if (!call.operator_name()) return transparent;
+      return name.starts_with("c10d::") || name.starts_with("_c10d_functional") ? collective : foreign;
     }
     // A schema's name stays at one address. The table is never destroyed, since operators run until the very end.
     static auto& known = *new std::unordered_map<const char*, Operator>;

@@ -27,7 +27,7 @@ impl Link {
     }
 
     /// Blocks the host.
-    pub fn await_transfer(&self) {
+    fn await_transfer(&self) {
         // A device that cannot be waited for runs nothing more.
         let _ = self.last_transfer().map(|fence| fence.wait());
     }
@@ -156,10 +156,15 @@ impl Buffer {
         Ok(())
     }
 
-    /// Makes the copy the buffer. The old block stays as the copy only if it is wholly on the host.
+    /// Whether its block could serve as a copy on the host.
+    pub fn is_wholly_away(&self) -> bool {
+        self.on_host >= self.bytes
+    }
+
+    /// Makes the copy the buffer, and the old block the copy.
     pub fn swap(&mut self) -> Result<(), Refusal> {
         self.link.finish_transfer()?;
-        let (mut other, bytes, was_on_host) = (self.copy.take(), self.bytes, self.on_host);
+        let (mut other, bytes) = (self.copy.take(), self.bytes);
         let swapped = self.with_block(|block| {
             if let Some(other) = &mut other {
                 block.recount(0);
@@ -170,24 +175,22 @@ impl Buffer {
         });
         self.copy = other;
         self.on_host = swapped?;
-        if was_on_host < bytes {
-            self.drop_copy();
-        }
         Ok(())
     }
 
-    pub fn drop_copy(&mut self) {
-        if let Some(mut copy) = self.copy.take()
-            && (self.link.finish_transfer().is_err() || self.shared_until.is_some())
-        {
+    /// The copy, ready to be freed in the order of the buffer's stream.
+    pub fn take_copy(&mut self) -> Option<Block> {
+        let mut copy = self.copy.take()?;
+        if self.link.finish_transfer().is_err() || self.shared_until.is_some() {
             copy.mark_used_everywhere();
         }
+        Some(copy)
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        self.drop_copy();
+        drop(self.take_copy());
         if self.holder.as_mut().is_some_and(|holder| !holder.unwatch()) {
             self.link.is_kept.store(true, Relaxed);
         }

@@ -162,6 +162,16 @@ impl Offloader {
         self.lock().recall(which);
     }
 
+    /// Says that the program works on `stream`, outside the operations that it reports. Blocks the host only after
+    /// a capture, until the moves so far are done.
+    pub fn notice_stream(&self, stream: &Stream) {
+        if self.is_armed() {
+            let mut state = self.lock();
+            let work = state.prepare(stream, false);
+            state.end(&work);
+        }
+    }
+
     /// Starts an operation on `stream`, and fetches its inputs. Equal `name`s stand for the same kind of work. Nothing
     /// changes its address during one that may not `move_buffers`.
     ///

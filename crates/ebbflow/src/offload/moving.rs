@@ -138,7 +138,17 @@ impl State {
     pub fn drop_copies(&mut self, chosen: impl Fn(&Buffer) -> bool) -> bool {
         let ids: Vec<Id> =
             self.buffers.iter().filter(|(_, it)| it.has_copy() && chosen(it)).map(|(&id, _)| id).collect();
-        ids.into_iter().filter_map(|id| self.change(id, Buffer::drop_copy)).count() > 0
+        ids.iter().for_each(|&id| self.drop_copy(id));
+        !ids.is_empty()
+    }
+
+    /// The only way in which a move frees a block.
+    pub fn drop_copy(&mut self, id: Id) {
+        let taken = self.change(id, |buffer| buffer.take_copy().map(|copy| (copy, buffer.link.stream.clone())));
+        if let Some((_copy, stream)) = taken.flatten() {
+            // A device that cannot be waited for runs nothing more.
+            let _ = self.audience.wait_for_free(&stream).or_else(|_| stream.fence()?.wait());
+        }
     }
 
     fn alloc(&mut self, bytes: u64, stream: &Stream, victims: Victims, is_copy: bool) -> Option<Block> {
@@ -232,7 +242,11 @@ impl State {
             return false;
         }
         self.change(id, |buffer| buffer.is_leaving = false);
-        if self.buffers[&id].is_away() { self.change(id, Buffer::drop_copy).is_some() } else { self.swap(id) }
+        if !self.buffers[&id].is_away() {
+            return self.swap(id);
+        }
+        self.drop_copy(id);
+        true
     }
 
     /// Returns whether the device has it, and the host has or is getting it too.
@@ -268,10 +282,13 @@ impl State {
         Ok(self.streams.insert(streams).clone())
     }
 
-    /// Has all later transfers wait for a stream that the audience cannot keep.
-    pub fn transfer_after(&mut self, stream: &Stream) -> Result<()> {
-        let fence = stream.fence()?;
-        self.transfer_streams()?.iter().try_for_each(|via| via.wait_for(&fence))
+    /// Has all later transfers wait for the work so far on a stream, if the audience cannot keep it.
+    pub fn transfer_after_borrowed(&mut self, stream: &Stream) {
+        let mut hold_back = |fence| self.transfer_streams()?.iter().try_for_each(|via| via.wait_for(&fence));
+        if stream.is_borrowed() && stream.fence().and_then(&mut hold_back).is_err() {
+            // A device that cannot be waited for runs nothing more.
+            let _ = stream.synchronize();
+        }
     }
 
     fn transfer(&mut self, id: Id, copy: Block, direction: usize) -> bool {
@@ -281,9 +298,15 @@ impl State {
         is_ordered && self.try_move(id, |buffer| buffer.transfer(copy, via))
     }
 
-    pub fn swap(&mut self, id: Id) -> bool {
-        let is_ordered = self.buffers.get(&id).is_some_and(|buffer| self.audience.wait_for(buffer).is_ok());
-        is_ordered && self.try_move(id, Buffer::swap)
+    /// The old block stays as the copy only if it is wholly on the host.
+    fn swap(&mut self, id: Id) -> bool {
+        let Some(buffer) = self.buffers.get(&id) else { return false };
+        let keeps_copy = buffer.is_wholly_away();
+        let is_swapped = self.audience.wait_for(buffer).is_ok() && self.try_move(id, Buffer::swap);
+        if is_swapped && !keeps_copy {
+            self.drop_copy(id);
+        }
+        is_swapped
     }
 
     fn try_move(&mut self, id: Id, action: impl FnOnce(&mut Buffer) -> Result<(), Refusal>) -> bool {

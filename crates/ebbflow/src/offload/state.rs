@@ -133,6 +133,7 @@ impl State {
         }
         let mut buffer = Buffer::new(block, stream);
         buffer.users = 1;
+        self.audience.earlier_work(self.pool.device()).ok()?.into_iter().for_each(|fence| buffer.share_until(fence));
         let (id, link) = self.enter(buffer);
         work.add(id);
         self.script.note_birth(id, block.len());
@@ -146,6 +147,7 @@ impl State {
 
     /// Stops following a buffer, which stays where it is.
     pub fn forget(&mut self, id: Id) {
+        self.drop_copy(id);
         if let Some(buffer) = self.buffers.remove(&id) {
             self.total -= buffer.bytes;
             self.recount(buffer.device_bytes(), [0; 2]);
@@ -161,9 +163,8 @@ impl State {
 
     /// Blocks the host until their moves are done, since no stream will be ordered after those any more.
     fn forget_all(&mut self) {
-        self.buffers.values().for_each(|buffer| buffer.link.await_transfer());
-        self.audience = Audience::default();
         self.buffers.keys().copied().collect::<Vec<_>>().into_iter().for_each(|id| self.forget(id));
+        self.audience.dismiss(self.streams.as_slice().as_flattened());
     }
 
     /// A graph keeps the address of whatever it may have used. Returns whether no capture is under way.
@@ -218,7 +219,12 @@ impl State {
     pub fn add_uses(&mut self, work: &mut Work, uses: &[Use]) {
         work.may_move &= self.notice_captures();
         let new = self.claim(work, uses);
+        // One that was not among its inputs is from other code within it, such as a hook, which may write to it unseen.
+        for &id in &new {
+            self.script.note_use(id, true);
+        }
         self.provide(work, &new, uses);
+        new.into_iter().for_each(|id| self.drop_copy(id));
     }
 
     fn note_demand(&mut self) {
@@ -256,13 +262,12 @@ impl State {
                 self.keep(id);
             }
         }
-        uses.iter().filter(|it| it.writes).for_each(|it| _ = self.change(it.id, Buffer::drop_copy));
+        uses.iter().filter(|it| it.writes).for_each(|it| self.drop_copy(it.id));
     }
 
     pub fn end(&mut self, work: &Work) {
-        if work.stream.is_borrowed() && !work.is_captured {
-            // A device that cannot be waited for runs nothing more.
-            let _ = self.transfer_after(&work.stream).or_else(|_| work.stream.synchronize());
+        if !work.is_captured {
+            self.transfer_after_borrowed(&work.stream);
         }
         let mut after_all = None;
         for &id in &work.buffers {

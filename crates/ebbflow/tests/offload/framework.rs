@@ -39,6 +39,7 @@ struct Storage {
     block: Block,
     stream: Stream,
     byte: u8,
+    is_blank: bool,
     is_away: bool,
     is_watched: bool,
     is_touched: bool,
@@ -150,6 +151,10 @@ pub struct Op<'a> {
     pub makes: &'a [u64],
     pub stream: Option<&'a Stream>,
     pub is_opaque: bool,
+    /// Whether it leaves its outputs unwritten.
+    pub is_blank: bool,
+    /// What operations within it are given.
+    pub within: &'a [&'a Tensor],
 }
 
 pub struct Framework<'a> {
@@ -201,7 +206,18 @@ impl<'a> Framework<'a> {
         }
         let (stream, clock, (byte, is_watched, is_touched, transfer_ends)) =
             (stream.clone(), self.clock.clone(), Default::default());
-        let storage = Storage { ticket, block, stream, byte, is_away, is_watched, is_touched, transfer_ends, clock };
+        let storage = Storage {
+            ticket,
+            block,
+            stream,
+            byte,
+            is_blank: true,
+            is_away,
+            is_watched,
+            is_touched,
+            transfer_ends,
+            clock,
+        };
         Ok(Tensor(Arc::new(Mutex::new(storage))))
     }
 
@@ -219,20 +235,23 @@ impl<'a> Framework<'a> {
         let outputs = outputs.collect::<Result<Vec<_>>>()?;
         for ((tensor, _), address) in inputs().zip(addresses) {
             let storage = tensor.0.lock().unwrap();
-            self.sim.expect(&stream, address, storage.block.len(), storage.byte);
+            if !storage.is_blank {
+                self.sim.expect(&stream, address, storage.block.len(), storage.byte);
+            }
         }
         let mut on_link = [0, 0];
-        for (tensor, writes) in inputs().chain(outputs.iter().map(|it| (it, true))) {
+        for (tensor, writes) in inputs().chain(outputs.iter().filter(|_| !op.is_blank).map(|it| (it, true))) {
             let mut storage = tensor.0.lock().unwrap();
             on_link[usize::from(writes)] += u64::from(storage.is_away) * storage.block.len();
             if writes {
                 self.last_byte = self.last_byte.wrapping_add(1);
-                storage.byte = self.last_byte;
+                (storage.byte, storage.is_blank) = (self.last_byte, false);
                 storage.await_transfer();
                 self.sim.write(&stream, storage.block.address(), storage.block.len(), storage.byte);
             }
         }
         if let Some(operation) = &mut operation {
+            operation.add(&op.within.iter().filter_map(|tensor| self.follow(tensor, false)).collect::<Vec<_>>(), true);
             operation.add(&outputs.iter().filter_map(|tensor| self.follow(tensor, true)).collect::<Vec<_>>(), true);
         }
         self.used_away += on_link[0] + on_link[1];

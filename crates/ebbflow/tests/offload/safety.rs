@@ -155,6 +155,58 @@ fn no_move_lands_on_what_was_freed_under_another_streams_work() {
     }
 }
 
+/// A program that has waited, and has freed nothing since, may give new memory to any stream.
+#[test]
+fn what_a_move_frees_is_idle_for_streams_known_and_new() {
+    for is_known in [false, true] {
+        with(SMALL_CARD, |framework| {
+            let (weights, side) = (churned(framework), Framework::stream(framework.sim));
+            is_known.then(|| framework.offloader.notice_stream(&side));
+            press(framework);
+            // They leave with no transfer, since the host has kept its copies.
+            let clean: Vec<&Tensor> = weights[..6].iter().collect();
+            for name in ["fetch", "read"] {
+                framework.sim.device().synchronize().unwrap();
+                framework.run(Op { name, reads: &clean, ..Op::default() });
+            }
+            let new = framework.run(Op { name: "empty", makes: &[6 * WEIGHT], is_blank: true, ..Op::default() });
+            framework.run(Op { name: "fill", writes: &[&new[0]], stream: Some(&side), ..Op::default() });
+            side.synchronize().unwrap();
+        });
+    }
+}
+
+#[test]
+fn nothing_moves_until_the_work_from_before_the_arming_is_done() {
+    with(SMALL_CARD, |framework| {
+        let (input, side) = (load(framework, 1, 3 * WEIGHT), Framework::stream(framework.sim));
+        framework.finish_step();
+        let stall = framework.sim.stall(&side);
+        input[0].read_unseen(framework.sim, Some(&side));
+        let weights = load(framework, 16, WEIGHT);
+        drop(input);
+        for weight in &weights {
+            framework.run(Op { name: "sum", reads: &[weight], ..Op::default() });
+        }
+        assert!(framework.offloader.is_armed() && framework.offloader.stats().fetched == 0);
+        drop(stall);
+        side.synchronize().unwrap();
+        assert!(repeat(framework, 3, |it| infer(it, &weights, 0.0)).fetched > 0);
+    });
+}
+
+#[test]
+fn what_only_code_within_an_operation_has_read_counts_as_written() {
+    with(SMALL_CARD, |framework| {
+        let weights = churned(framework);
+        let clean = repeat(framework, 2, |it| infer(it, &weights, 0.0)).written_back;
+        let within = |it: &mut Framework| {
+            weights.iter().for_each(|weight| drop(it.run(Op { name: "hooked", within: &[weight], ..Op::default() })));
+        };
+        assert!(clean == 0 && repeat(framework, 3, within).written_back > 0);
+    });
+}
+
 #[test]
 fn second_copies_never_cause_a_refusal_and_a_trim_frees_them() {
     with("limit=128MiB,overflow=256MiB", |framework| {

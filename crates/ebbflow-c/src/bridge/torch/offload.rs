@@ -101,6 +101,14 @@ pub extern "C" fn recall(device: u32, lease: *const Lease, makes_room: bool) {
     });
 }
 
+pub extern "C" fn notice_stream(device: u32, RawStream(stream): RawStream, lasting: bool) {
+    guarded(|| {
+        // SAFETY: the stream is the current one.
+        Gpu::if_open(device).inspect(|gpu| gpu.offloader.notice_stream(&unsafe { gpu.stream(stream, lasting) }));
+        Ok(())
+    });
+}
+
 /// Gives no operation unless the device's offloader is armed.
 pub extern "C" fn begin(start: &Start, uses: *const Use, count: usize, out: &mut Option<Box<Operation>>) {
     guarded(|| {

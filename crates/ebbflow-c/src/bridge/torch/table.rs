@@ -115,6 +115,7 @@ shared_table! {
     is_offloading: fn() -> bool = offload::is_offloading,
     offloading: fn(u32, &mut u64, &mut u64) -> bool = offload::figures,
     follow: fn(&mut Lease, RawStream, RawStorage) -> u64 = offload::follow,
+    notice_stream: fn(u32, RawStream, bool) -> () = offload::notice_stream,
     recall: fn(u32, *const Lease, bool) -> () = offload::recall,
     keep: fn(&mut Lease) -> () = offload::keep,
     begin_operation: fn(&Start, *const Use, usize, &mut Option<Box<Operation>>) -> () = offload::begin,
