@@ -132,6 +132,7 @@ class Allocator final : public torch::cuda::CUDAPluggableAllocator::CUDAPluggabl
     // A graph keeps the addresses that it captures.
     Offload::recall_all(checked(device));
     blocks_.pools.begin(device, id, std::move(filter));
+    Offload::notice_capture(device);
   }
 
   void endAllocateToPool(DeviceIndex device, MempoolId_t id) override { blocks_.pools.end(device, id); }
@@ -393,7 +394,7 @@ C10_EXPORT int ebbflow_allow_offloading() {
 }
 
 C10_EXPORT void ebbflow_keep_storage(c10::StorageImpl* storage) noexcept {
-  if (storage) ebbflow::Offload::keep(ebbflow::Holder::data_of(*storage), ebbflow::Offload::kIfAllFits);
+  if (storage) ebbflow::Offload::give_out(ebbflow::Holder::data_of(*storage), ebbflow::Offload::kIfAllFits);
 }
 
 // Host pages cannot be exported.

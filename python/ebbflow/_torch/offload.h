@@ -65,18 +65,32 @@ class Offload {
     }
     WithoutGil released;
     Turn turn(data.device().index());
-    // Its taker works on the current stream. A collective's own is left out: moves that waited for it could deadlock.
-    if (thread_.collectives == 0) {
-      auto stream = c10::cuda::getCurrentCUDAStream(data.device().index());
-      table->notice_stream(data.device().index(), stream, is_lasting(stream));
-    }
     if (Entry* entry = ledger_->find(data.get()); entry && !entry->block.segments && recall != kNever && may_recall()) {
       table->recall(data.device().index(), &entry->lease, recall == kMakingRoom);
     }
     if (Entry* entry = ledger_->keep(data.get()); entry && !entry->block.segments) table->keep(&entry->lease);
   }
 
-  // The same for one that has to be on the device. No operator may have seen it yet, if it was the first to overflow.
+  // The same for one whose taker is about to work on the current stream.
+  static void give_out(const c10::DataPtr& data, Recall recall) {
+    keep(data, recall);
+    // Moves that waited for a collective's own stream could deadlock.
+    if (!is_armed() || forked || !is_on_a_gpu(data) || thread_.collectives > 0) return;
+    auto stream = notice_stream(data.device().index());
+    if (is_lasting(stream)) return;
+    // No move can wait for this one later, so the free does.
+    ledger_->with(data.get(), [&](const Block& block, Lease& lease) {
+      if (!block.segments) table->mark(&lease, stream.device_index(), stream, false);
+    });
+  }
+
+  // Once a capture has been announced and before it begins, so that no free makes its stream wait.
+  static void notice_capture(DeviceIndex device) {
+    if (is_armed() && !forked) notice_stream(device);
+  }
+
+  // Like `keep`, for one that has to be on the device.
+  // No operator has seen it yet if it was the first to overflow.
   static void keep_on_device(c10::StorageImpl& storage) {
     const c10::DataPtr& data = Holder::data_of(storage);
     if (is_armed() && !forked && is_on_a_gpu(data) && may_recall()) {
@@ -149,6 +163,14 @@ class Offload {
   };
 
   using Arguments = c10::SmallVector<Argument, 8>;
+
+  static c10::cuda::CUDAStream notice_stream(DeviceIndex device) {
+    auto stream = c10::cuda::getCurrentCUDAStream(device);
+    WithoutGil released;
+    Turn turn(device);
+    table->notice_stream(device, stream, is_lasting(stream));
+    return stream;
+  }
 
   // Memory from elsewhere may name no device.
   static bool is_on_a_gpu(const c10::DataPtr& data) { return data.device().is_cuda() && data.device().index() >= 0; }
@@ -241,7 +263,7 @@ class Offload {
       if (!is_on_a_gpu(data)) continue;
       bool is_ours = thread_.foreign == 0 && is_at_home(data.device().index());
       if (argument.storage->sym_nbytes().maybe_as_int().value_or(0) <= std::int64_t{kLargestSmall}) continue;
-      is_ours ? movable.push_back(argument) : keep(data, WithoutGil::is_held() ? kNever : kIfAllFits);
+      is_ours ? movable.push_back(argument) : give_out(data, WithoutGil::is_held() ? kNever : kIfAllFits);
     }
     if (!thread_.device || (thread_.operation && thread_.may_move && movable.empty())) return;
     Turn turn(*thread_.device);

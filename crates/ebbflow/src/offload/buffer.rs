@@ -7,6 +7,11 @@ use super::Holder;
 use crate::sync::{Arc, Mutex, lock};
 use crate::{Block, Error, Fence, Result, Stream};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+/// The longest wait for all streams. One of them may be waiting for a reply to what the caller is about to send.
+const PATIENCE: Duration = Duration::from_secs(2);
+const NAP: Duration = Duration::from_millis(1);
 
 /// What a buffer shares with its ticket, whose drop cannot wait for the offloader's lock.
 pub(super) struct Link {
@@ -111,9 +116,13 @@ impl Buffer {
         self.users <= askers && self.holder.is_some() && self.shared_until.is_none()
     }
 
-    /// Blocks the host until no other stream's work keeps it from moving.
-    pub fn await_other_streams(&mut self) {
-        self.shared_until.take_if(|fence| fence.wait().is_ok());
+    /// Blocks the host until no other stream's work keeps it from moving, or it loses patience.
+    pub fn await_other_streams(&self) {
+        let deadline = Instant::now() + PATIENCE;
+        let is_shared = || self.shared_until.as_ref().is_some_and(|fence| matches!(fence.has_passed(), Ok(false)));
+        while is_shared() && Instant::now() < deadline {
+            std::thread::sleep(NAP);
+        }
     }
 
     pub fn is_on(&self, stream: &Stream) -> bool {

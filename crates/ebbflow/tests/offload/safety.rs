@@ -77,10 +77,20 @@ fn what_has_to_be_on_the_device_comes_back_at_the_cost_of_others() {
     with(SMALL_CARD, |framework| {
         let weights = churned(framework);
         let away = weights.iter().find(|weight| weight.is_away()).unwrap();
-        let other = Framework::stream(framework.sim);
-        framework.run(Op { name: "sum", reads: &[away], stream: Some(&other), is_opaque: true, ..Op::default() });
         framework.offloader.recall(Recall::MakingRoom(away.id().unwrap()));
         assert!(!away.is_away());
+    });
+}
+
+#[test]
+fn a_recall_does_not_wait_for_ever_for_a_stalled_stream() {
+    with(SMALL_CARD, |framework| {
+        let (weights, other) = (churned(framework), Framework::stream(framework.sim));
+        let (away, stall) = (weights.iter().find(|weight| weight.is_away()).unwrap(), framework.sim.stall(&other));
+        framework.run(Op { name: "sum", reads: &[away], stream: Some(&other), is_opaque: true, ..Op::default() });
+        framework.offloader.recall(Recall::MakingRoom(away.id().unwrap()));
+        assert!(away.is_away());
+        drop(stall);
     });
 }
 
