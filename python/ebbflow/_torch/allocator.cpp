@@ -398,7 +398,9 @@ C10_EXPORT void ebbflow_keep_storage(c10::StorageImpl* storage) noexcept {
 }
 
 // Host pages cannot be exported.
-C10_EXPORT void ebbflow_keep_on_device(c10::StorageImpl* storage) noexcept { ebbflow::Offload::keep_on_device(*storage); }
+C10_EXPORT void ebbflow_keep_on_device(c10::StorageImpl* storage) noexcept {
+  ebbflow::Offload::keep_on_device(*storage);
+}
 
 C10_EXPORT void ebbflow_keep_tensor(c10::TensorImpl* tensor) noexcept {
   ebbflow_keep_storage(tensor->unsafe_storage().unsafeGetStorageImpl());

@@ -89,8 +89,7 @@ class Offload {
     if (is_armed() && !forked) notice_stream(device);
   }
 
-  // Like `keep`, for one that has to be on the device.
-  // No operator has seen it yet if it was the first to overflow.
+  // Like `keep`, for one that has to be on the device. No operator has seen the first to overflow yet.
   static void keep_on_device(c10::StorageImpl& storage) {
     const c10::DataPtr& data = Holder::data_of(storage);
     if (is_armed() && !forked && is_on_a_gpu(data) && may_recall()) {

@@ -7,8 +7,8 @@ use crate::backend::background;
 use crate::backend::turnstile::Pause;
 use crate::{Device, Mode, Result};
 
-/// While it lives, ebbflow has no hold on the context, its own threads do not call the driver, and no
-/// other device's pool uses the context's events.
+/// While it lives, ebbflow has no hold on the context, its own threads do not call the driver, and no other device's
+/// pool uses the context's events.
 struct Absence {
     device: Device,
     /// The device's resets, if it held the context.
